@@ -1,99 +1,247 @@
+import copy
 import random
+from functools import partial
 
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
-from helpers import make_model, reply_logp
+from torch.utils.checkpoint import checkpoint
 
-import offline_dpo_cov as dpo
+from dpo_cov_extras import attention, kernels, packed
+from dpo_cov_extras.packed import Probe, fast_logps
 
-MODELS = {
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+PACKED = {
     "llama": {"attention_dropout": 0.3, "attention_bias": True},
     "gpt2": {},
     "qwen3": {},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
     "mistral": {"sliding_window": 5},
+    "mixtral": {"num_local_experts": 4},
+}
+UNPACKED = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 6},
 }
 
 
-def random_pairs():
-    rng = random.Random(0)
-    spans = [[rng.choices(range(290), k=n) for n in sizes] for sizes in [(13, 9, 17), (1, 1, 2), (4, 20, 1)]]
-    return [dpo.Pair(i, "", prompt, (chosen, rejected)) for i, (prompt, chosen, rejected) in enumerate(spans)]
+def tiny_config(kind, **options):
+    size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
+    if kind != "gpt2":
+        size |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    ids = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.2}
+    return hf.AutoConfig.for_model(kind, **size | ids | (PACKED | UNPACKED).get(kind, {}) | options)
 
 
-def perturbed_policy(folder, **flags):
-    policy = dpo.Policy(dpo.Args(model=folder, **flags), dpo.Chat(folder))
-    for weight in policy.weights:
-        weight.data += 0.02 * torch.randn_like(weight)
-    return policy
+def tiny_model(kind="llama", rank=4, dtype=torch.float32, lora=None, **options):
+    torch.manual_seed(0)
+    own = {"attn_implementation": "eager"} if kind == "gemma2" else {}
+    model = hf.AutoModelForCausalLM.from_config(tiny_config(kind, **options), **own)
+    if rank:
+        targets = ["q_proj", "v_proj"] if kind in ("mixtral", "gpt_oss") else "all-linear"
+        shape = {"r": rank, "lora_alpha": 2 * rank, "target_modules": targets, "fan_in_fan_out": kind == "gpt2"}
+        model = peft.get_peft_model(model.to(dtype), peft.LoraConfig(task_type="CAUSAL_LM", **shape | (lora or {})))
+        for weight in trainable(model):
+            weight.data += 0.02 * torch.randn_like(weight)
+    return model.to(DEVICE).eval()
 
 
-def values_and_gradient(logps, weights):
-    gradients = torch.autograd.grad((logps * torch.arange(-2.0, 4).view(3, 2).to(logps)).sum(), weights)
-    return logps.detach().cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+def trainable(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
-def oracle(policy, folder, saved):
-    """The same weights in an untouched fp32 model with eager attention."""
-    policy.plain().save_pretrained(saved)
-    is_lora = (saved / "adapter_config.json").exists()
-    model = hf.AutoModelForCausalLM.from_pretrained(folder if is_lora else saved, attn_implementation="eager")
-    model = (peft.PeftModel.from_pretrained(model, saved, is_trainable=True) if is_lora else model).eval()
+def plain_logps(model, pairs):
     sums = []
-    for pair in random_pairs():
-        for reply in pair.replies:
-            logps = model(input_ids=torch.tensor([pair.prompt + reply])).logits[0, len(pair.prompt) - 1 : -1]
-            sums.append(logps.log_softmax(-1)[range(len(reply)), reply].sum())
-    return values_and_gradient(torch.stack(sums).view(3, 2), [w for w in model.parameters() if w.requires_grad])
+    for pair in pairs:
+        for reply in (pair.chosen, pair.rejected):
+            ids = torch.tensor([[*pair.prompt, *reply]], device=model.device)
+            logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0, -len(reply) :]
+            sums.append(-F.cross_entropy(logits.float(), ids[0, -len(reply) :], reduction="sum"))
+    return torch.stack(sums).view(-1, 2)
 
 
-@pytest.mark.parametrize("flags", [{}, {"lora_rank": 0, "gradient_checkpointing": True}], ids=["lora", "full"])
-@pytest.mark.parametrize("kind", MODELS)
-def test_logps_and_gradients_equal_the_plain_forward(kind, flags, tmp_path, capsys):
-    folder = make_model(tmp_path / "base", kind, **MODELS[kind])
-    policy = perturbed_policy(folder, dtype="fp32", **flags)
-    assert ("plain path" if kind == "lfm2" else "fast path") in capsys.readouterr().out
-    expected = oracle(policy, folder, tmp_path / "saved")
-    for path in policy.logps, policy.plain_logps:
-        logps, gradient = values_and_gradient(path(random_pairs()), policy.weights)
-        assert torch.allclose(logps, expected[0], atol=1e-3)
-        assert (gradient - expected[1]).norm() < 1e-4 * expected[1].norm()
+def random_pairs(shapes=((13, 9, 17), (1, 1, 2), (4, 20, 1))):
+    rng = random.Random(0)
+    return [Probe(*(rng.choices(range(290), k=n) for n in shape)) for shape in shapes]
 
 
-@pytest.mark.parametrize("rank", [0, 4])
+def values_and_gradient(logps, model, dtype=torch.float32, pairs=None):
+    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+        values = logps(model, pairs or random_pairs())
+    model.zero_grad()
+    (values.flatten() @ torch.linspace(-2, 3, values.numel(), device=DEVICE)).backward()
+    return values.detach(), torch.cat([weight.grad.flatten() for weight in trainable(model)])
+
+
+def assert_same(found, expected):
+    assert torch.allclose(found[0], expected[0], atol=1e-3)
+    assert (found[1] - expected[1]).norm() < 1e-4 * expected[1].norm()
+
+
+def turn_on_checkpointing(model):
+    for layer in model.modules():
+        if isinstance(layer, hf.modeling_layers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
 @pytest.mark.gpu
-def test_bf16_is_close_to_fp32_and_trains_fp32_weights(llama, tmp_path, rank):
-    policy = perturbed_policy(llama, dtype="bf16", lora_rank=rank)
-    assert policy.logps == policy.fast_logps and {weight.dtype for weight in policy.weights} == {torch.float32}
-    logps, gradient = values_and_gradient(policy.logps(random_pairs()), policy.weights)
-    expected = oracle(policy, llama, tmp_path)
-    assert logps.dtype == torch.float32 and torch.allclose(logps, expected[0], atol=0.3)
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full with checkpointing"])
+@pytest.mark.parametrize("kind", PACKED | UNPACKED)
+def test_logps_and_gradients_equal_the_plain_forward(kind, rank):
+    model = tiny_model(kind, rank)
+    expected = values_and_gradient(plain_logps, model)
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert logps is (packed.packed_logps if kind in PACKED else packed.unpacked_logps), phrase
+    assert phrase.startswith("fast path" if kind in PACKED else "plain path, since")
+    if not rank:
+        turn_on_checkpointing(model)
+    assert_same(values_and_gradient(logps, model), expected)
+    assert_same(values_and_gradient(plain_logps, model), expected)
+
+
+def test_a_multimodal_class_is_packed():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.Gemma3Config(text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
+    model = hf.Gemma3ForConditionalGeneration(config).to(DEVICE).eval()
+    expected = plain_logps(model, random_pairs())
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert phrase == "fast path" and torch.allclose(logps(model, random_pairs()), expected, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_half_precision_is_close_to_fp32(rank, dtype):
+    model = tiny_model(rank=rank, dtype=dtype)
+    expected = values_and_gradient(plain_logps, copy.deepcopy(model).float())
+    logps, phrase = fast_logps(model, plain_logps, dtype, 64)
+    values, gradient = values_and_gradient(logps, model, dtype)
+    assert phrase == "fast path" and values.dtype == gradient.dtype == torch.float32
+    assert torch.allclose(values, expected[0], atol=0.3)
     assert torch.cosine_similarity(gradient, expected[1], 0) > 0.99
 
 
-def test_a_leak_is_caught_even_in_bf16(tmp_path):
-    folder = make_model(tmp_path, "lfm2", initializer_range=0.02, **MODELS["lfm2"])
-    assert "carry state" in perturbed_policy(folder, dtype="bf16").check_fast_path(64)
+def test_the_check_leaves_no_gradient_and_draws_no_random_number():
+    model = tiny_model()
+    state = torch.get_rng_state()
+    fast_logps(model, plain_logps, torch.float32, 64)
+    assert all(weight.grad is None for weight in model.parameters()) and torch.equal(state, torch.get_rng_state())
 
 
-def test_an_ignored_window_is_caught(tmp_path, monkeypatch):
-    attention = dpo.packed_attention
-    monkeypatch.setattr(dpo, "packed_attention", lambda *a, **k: attention(*a, **k | {"sliding_window": None}))
-    folder = make_model(tmp_path, "mistral", sliding_window=40)
-    assert "off by" in perturbed_policy(folder, dtype="fp32").check_fast_path(512)
+def test_the_shortest_limit_is_packed():
+    assert fast_logps(tiny_model("gpt2", max_position_embeddings=2), plain_logps, torch.float32, 2)[1] == "fast path"
+
+
+def test_a_leak_is_caught_even_in_bf16():
+    model = tiny_model("lfm2", dtype=torch.bfloat16, initializer_range=0.02)
+    assert "carry state" in fast_logps(model, plain_logps, torch.bfloat16, 64)[1]
+
+
+def test_sinks_are_refused_by_name():
+    assert "'s_aux'" in fast_logps(tiny_model("gpt_oss"), plain_logps, torch.float32, 64)[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", [{"scaling": 1.2 * 8**-0.5}, {"scaling": 0.8 * 8**-0.5}, {"sliding_window": None}])
+def test_a_wrong_scale_or_window_is_caught(monkeypatch, fault, dtype):
+    right = attention.packed_attention
+    monkeypatch.setattr(attention, "packed_attention", lambda *args, **options: right(*args, **options | fault))
+    model = tiny_model("mistral", dtype=dtype, sliding_window=40, initializer_range=0.02)
+    assert "attention would be off" in fast_logps(model, plain_logps, dtype, 512)[1]
+
+
+def test_an_unknown_change_to_the_logits_leaves_the_scripts_own_function():
+    model = tiny_model("falcon_h1", 0, lm_head_multiplier=3.0, mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8)
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert logps is plain_logps and "held whole" in phrase
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_logits_are_neither_held_whole_nor_kept_for_the_backward_pass(monkeypatch, kind, rank):
+    monkeypatch.setattr(packed, "logits_at_once", lambda device: 50 * 20_000)
+    model, pairs = tiny_model(kind, rank, vocab_size=20_000), random_pairs([(4, 200, 200)])
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 512)
+    weights = {weight.data_ptr() for weight in model.parameters()}
+
+    def saved_numbers(function):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x) or x, lambda x: x):
+            function(model, pairs)
+        return sum(x.numel() for x in sizes if x.data_ptr() not in weights)
+
+    assert saved_numbers(logps) < 400 * 20_000 / 4 < 400 * 20_000 < saved_numbers(plain_logps)
+    rows = []
+    model.get_output_embeddings().register_forward_hook(lambda module, inputs, out: rows.append(len(out)))
+    values = logps(model, pairs)
+    assert rows == [50] * 8 and torch.allclose(values, plain_logps(model, pairs), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_everything_runs_inside_one_call_of_the_root(kind):
+    model, events = tiny_model(kind), []
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    model.register_forward_pre_hook(lambda *_: events.append("enter"))
+    model.get_output_embeddings().register_forward_hook(lambda *_: events.append("head"))
+    model.register_forward_hook(lambda *_: events.append("leave"))
+    logps(model, random_pairs())
+    assert events == ["enter", "head", "leave"]
+
+
+@pytest.mark.parametrize("kind, rank", [("llama", 4), ("gpt2", 0)])
+def test_generating_and_saving_work_between_a_forward_and_its_backward(kind, rank, tmp_path):
+    model = tiny_model(kind, rank)
+    ids = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]], device=DEVICE)
+    options = {"input_ids": ids, "attention_mask": ids > 0, "max_new_tokens": 8, "pad_token_id": 0}
+    expected, replies = values_and_gradient(plain_logps, model), model.generate(**options)
+    model.save_pretrained(tmp_path / "before")
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    turn_on_checkpointing(model)
+
+    def interrupted(model, pairs):
+        values = logps(model, pairs)
+        assert torch.equal(model.generate(**options), replies)
+        model.save_pretrained(tmp_path / "after")
+        return values
+
+    assert_same(values_and_gradient(interrupted, model), expected)
+    for file in (tmp_path / "before").iterdir():
+        assert file.read_bytes() == (tmp_path / "after" / file.name).read_bytes()
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_dora": True}, {"lora_bias": True}, {"use_rslora": True}], ids=str)
+@torch.no_grad()
+def test_peft_can_still_disable_and_merge_an_adapter(lora):
+    model, pairs = tiny_model(lora=lora, mlp_bias=True), random_pairs()
+    adapted = plain_logps(model, pairs)
+    with model.disable_adapter():
+        bare = plain_logps(model, pairs)
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    assert (adapted - bare).abs().max() > 0.1 and torch.allclose(logps(model, pairs), adapted, atol=1e-3)
+    with model.disable_adapter():
+        assert torch.allclose(logps(model, pairs), bare, atol=1e-3)
+    model.merge_adapter()
+    assert torch.allclose(logps(model, pairs), adapted, atol=1e-3)
+    assert torch.allclose(plain_logps(model.merge_and_unload(), pairs), adapted, atol=1e-3)
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_logits_of_a_large_vocabulary_are_never_held_whole(tmp_path, rank):
-    folder = make_model(tmp_path, vocab_size=150_000)
-    policy, sizes = perturbed_policy(folder, lora_rank=rank, dtype="fp32"), []
-    policy.lm.lm_head.register_forward_hook(lambda module, inputs, out: sizes.append(len(out)))
-    pair = dpo.Pair(0, "", [5] * 4, ([6] * 480, [7] * 480))
-    logps = policy.logps([pair])
-    assert sum(sizes) == 960 and max(sizes) < 960
-    expected = reply_logp(policy.plain().cpu(), pair.prompt, pair.replies[1])
-    assert logps[0, 1].item() == pytest.approx(expected, rel=1e-5)
+def test_swapped_weights_take_effect_at_once(rank):
+    model = tiny_model(rank=rank)
+    untouched = copy.deepcopy(model)
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    for weight, twin in zip(trainable(model), trainable(untouched)):
+        weight.data = twin.data = 1.5 * weight.data
+    assert_same(values_and_gradient(logps, model), values_and_gradient(plain_logps, untouched))
+
+
+def test_a_torch_without_onednn_takes_the_fast_path(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(kernels, "onednn_linear", None)
+    assert fast_logps(tiny_model(), plain_logps, torch.float32, 64)[1] == "fast path"
