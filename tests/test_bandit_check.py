@@ -36,60 +36,61 @@ def default_run(tmp_path_factory):
 def test_default_run_prints_each_check_and_draws_the_figure(default_run):
     printed, results, run = default_run
     lines = [line for line in printed.splitlines() if line.startswith("PASS")]
-    assert len(lines) == len(results["checks"]) == 14
+    assert len(lines) == len(results["checks"]) == 10
     for line, check in zip(lines, results["checks"]):
         assert check["name"] in line and f"{check['value']:.3g}" in line
         assert check["value"] < check["limit"]
     assert (run / "bandit_check.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_rate_needs_a_fixed_budget_of_corruption(default_run):
+def test_the_rate_needs_omega_and_a_fixed_budget_of_corruption(default_run):
     slope = {name: rate["slope"] for name, rate in default_run[1]["rates"].items()}
     assert -1.2 < slope["offline"] < -0.5
     assert -1.2 < slope["online"] < -0.5
-    assert slope["offline, flipped"] > -0.25
+    assert slope["offline, flipped"] > -0.25 and slope["DPO"] > -0.3
 
 
-@pytest.mark.parametrize("term", bc.OFF)
-def test_a_strong_term_hurts_on_clean_data(default_run, term):
-    off, *_, strongest = default_run[1]["studies"]["clean"]["sweeps"][term]
-    assert strongest["mean"] - strongest["ci95"] > 3 * (off["mean"] + off["ci95"])
+def test_the_two_solvers_meet_on_many_bandits():
+    assert all(check["passed"] for check in bc.check_equivalence(bc.make_bandit(30, bc.BIAS)))
 
 
 @pytest.fixture(scope="module")
 def rlhf_cov_once():
-    """RLHF-COV does not use the loss, so each broken loss is compared with the same two solutions."""
+    """RLHF-COV does not use the loss, so each broken function is compared with the same two solutions."""
     solve, solved = bc.rlhf_cov, {}
 
-    def cached(bandit, pairs, *settings):
-        key = (pairs.winner.numpy().tobytes(), settings)
+    def cached(bandit, duels, *settings):
+        key = (duels.numpy().tobytes(), settings)
         if key not in solved:
-            solved[key] = solve(bandit, pairs, *settings)
+            solved[key] = solve(bandit, duels, *settings)
         return solved[key]
 
     return cached
 
 
-@pytest.mark.parametrize(
-    "right, wrong, failures",
-    [
-        ("+ omega * length", "- omega * length", ["Eqs. 15", "length-regularised", "Propositions 1", "Proposition 3"]),
-        ("-beta * eta", "beta * eta", ["pessimistic", "Propositions 1", "Proposition 3"]),
-        ("math.log(1 / lam - 1)", "math.log(1 / lam)", ["Eqs. 15", "robust", "Propositions 1", "Proposition 3"]),
-    ],
-    ids=["omega's sign", "eta's sign", "xi's threshold"],
-)
-def test_a_broken_loss_fails(default_run, rlhf_cov_once, monkeypatch, tmp_path, capsys, right, wrong, failures):
-    source = inspect.getsource(bc.dpo_cov_loss)
+BOTH = ["Propositions 1", "Proposition 3"]
+FAULTS = {  # the function, its right text, the wrong text, and the checks that must fail
+    "omega's sign": ("dpo_cov_loss", "+ omega * length", "- omega * length", ["Eqs. 15", "length-regularized", *BOTH]),
+    "eta's sign": ("dpo_cov_loss", "-beta * eta", "beta * eta", ["pessimistic", *BOTH]),
+    "xi's threshold": ("dpo_cov_loss", "math.log(1 / lam - 1)", "math.log(1 / lam)", ["Eqs. 15", "robust", *BOTH]),
+    "free noise": ("dpo_cov_loss", "noise = lam * xi", "noise = 0 * xi", ["robust", *BOTH]),
+    "pessimism online": ("fit", "-from_ref if", "from_ref if", ["Proposition 3"]),
+    "the policy's reply pushed down": ("fit", "[lost.mT, won]", "[won, lost.mT]", ["Proposition 3"]),
+    "labels reversed": ("draw", "< ref_lead.sigmoid()", "> ref_lead.sigmoid()", ["Theorem 1", "Theorem 2"]),
+}
+
+
+@pytest.mark.parametrize("function, right, wrong, failures", FAULTS.values(), ids=FAULTS)
+def test_broken_code_fails(default_run, rlhf_cov_once, monkeypatch, tmp_path, capsys, function, right, wrong, failures):
+    source = inspect.getsource(getattr(bc, function))
     assert source.count(right) == 1
     namespace = dict(vars(bc))
     exec(source.replace(right, wrong), namespace)
-    monkeypatch.setattr(bc, "dpo_cov_loss", namespace["dpo_cov_loss"])
+    monkeypatch.setattr(bc, function, namespace[function])
     monkeypatch.setattr(bc, "rlhf_cov", rlhf_cov_once)
-    # The exact checks must catch it unaided, so the slow parts replay the sound run.
-    monkeypatch.setattr(bc, "measure_rates", lambda bandit: default_run[1]["rates"])
-    monkeypatch.setattr(bc, "study", lambda setting, seed, seeds: default_run[1]["studies"][setting])
     monkeypatch.setattr(bc, "plot", lambda *args: None)
+    if "Theorem 1" not in failures:  # the exact checks must catch it unaided, so the rates replay the sound run
+        monkeypatch.setattr(bc, "measure_rates", lambda bandit: default_run[1]["rates"])
 
     with pytest.raises(SystemExit) as stop:
         bc.main(bc.Args(output_dir=tmp_path))
@@ -108,11 +109,11 @@ def test_nan_and_a_tie_fail():
 
 def test_rlhf_cov_does_not_use_the_loss_or_the_closed_form_policy(monkeypatch):
     bandit = bc.make_bandit(1, bc.BIAS)
-    pairs = bc.draw(bandit, bandit.ref_logp, 1000, flip=0.1)
-    direct = bc.fit(bandit, pairs, 0.4, 0.1, bc.BIAS, steps=500).exp()
+    duels = bc.draw(bandit, bandit.ref_logp, 1000, flip=0.1)
+    direct = bc.fit(bandit, duels, 0.4, 0.1, bc.BIAS, steps=500).exp()
     monkeypatch.delattr(bc, "dpo_cov_loss")
     monkeypatch.delattr(bc.Bandit, "policy")
-    assert bc.total_variation(direct, bc.rlhf_cov(bandit, pairs, 0.4, 0.1, bc.BIAS, online=False)) < 1e-4
+    assert bc.total_variation(direct, bc.rlhf_cov(bandit, duels, 0.4, 0.1, bc.BIAS, online=False)) < 1e-4
 
 
 def test_gap_is_beta_times_the_kl_to_the_best_policy():
@@ -127,61 +128,40 @@ def test_gap_is_beta_times_the_kl_to_the_best_policy():
 def test_labels_follow_bradley_terry_then_flip():
     bandit = bc.make_bandit(1, 0.0)
     logp = torch.randn_like(bandit.reward).log_softmax(-1)
-    pairs = bc.draw(bandit, logp, 400_000, flip=0.25)
-    assert torch.equal(pairs.winner // bc.REPLIES, pairs.loser // bc.REPLIES)
+    won, lost = (bc.draw(bandit, logp, 400_000, flip=0.25) / 400_000).unbind(-1)
+    drawn = logp.exp()[..., :, None] * bandit.ref_logp.exp()[..., None, :] / bc.PROMPTS
     wins = 0.25 + 0.5 * (bandit.reward[..., :, None] - bandit.reward[..., None, :]).sigmoid()
-    expected = bandit.ref_logp.exp()[..., :, None] * logp.exp()[..., None, :] * wins / bc.PROMPTS
-    torch.testing.assert_close(bc.tally(pairs, pairs.ref_won) / 400_000, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(won, drawn * wins, atol=1e-3, rtol=0)
+    torch.testing.assert_close(lost, drawn * (1 - wins), atol=1e-3, rtol=0)
 
 
 def test_corruption_turns_only_the_first_labels_against_the_truth():
-    bandit = bc.make_bandit(200, 0.0)
-    pairs = bc.draw(bandit, bandit.ref_logp, 20, corrupt=10)
-    wrong = (bc.lookup(bandit.reward, pairs.winner) < bc.lookup(bandit.reward, pairs.loser)).double()
-    right = (bc.lookup(bandit.reward, pairs.winner) > bc.lookup(bandit.reward, pairs.loser)).double()
-    assert right[:, :10].mean() < 0.01
-    assert right[:, 10:].mean() > 2 * wrong[:, 10:].mean()
+    bandit = bc.make_bandit(500, 0.0)
+    better = bandit.reward[..., :, None] > bandit.reward[..., None, :]
+
+    def right_labels(n, corrupt):
+        won, lost = bc.draw(bandit, bandit.ref_logp, n, corrupt=corrupt).unbind(-1)
+        return (won + lost.mT)[better].sum().item() / 500
+
+    assert right_labels(10, corrupt=10) < 0.1
+    assert right_labels(20, corrupt=10) == pytest.approx(right_labels(10, corrupt=0), rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "hyper, fitted",
-    [
-        ({}, 0.7),
-        ({"lam": 0.7}, 0.7),  # lam does nothing until it is below the share that wins
-        ({"lam": 0.5}, 1 - 0.5 * 0.3 / 0.7),
-        ({"smoothing": 0.1}, 0.9 * 0.7 + 0.1 * 0.3),
-        ({"smoothing": bc.UNDO_FLIPS[0]}, (0.7 - bc.FLIP) / (1 - 2 * bc.FLIP)),
-    ],
-)
-def test_fitted_win_rate_of_a_reply_that_wins_70_of_100(hyper, fitted):
+@pytest.mark.parametrize("lam, fitted", [(1.0, 0.7), (0.7, 0.7), (0.5, 1 - 0.5 * 0.3 / 0.7)])
+def test_lam_sharpens_a_reply_that_wins_70_of_100_once_it_is_below_that_share(lam, fitted):
     bandit = bc.make_bandit(1, 0.0)
-    winner = (torch.arange(100) >= 70).long()[None]
-    reward = bc.BETA * (bc.fit(bandit, bc.Pairs(winner, 1 - winner, winner == 0), **hyper) - bandit.ref_logp)
+    duels = torch.zeros(1, bc.PROMPTS, bc.REPLIES, bc.REPLIES, 2).double()
+    duels[0, 0, 0, 1] = torch.tensor([70, 30])
+    reward = bc.BETA * (bc.fit(bandit, duels, lam) - bandit.ref_logp)
     assert (reward[0, 0, 0] - reward[0, 0, 1]).sigmoid().item() == pytest.approx(fitted, abs=1e-5)
 
 
 @pytest.mark.parametrize("hyper", [{}, {"lam": 0.1}, {"lam": 0.5, "eta": 0.03, "omega": 0.01}])
 def test_default_steps_are_enough(hyper):
     bandit = bc.make_bandit(5, bc.BIAS)
-    pairs = bc.draw(bandit, bandit.ref_logp, 400, bc.FLIP)
-    short, long = (bandit.gap(bc.fit(bandit, pairs, **hyper, **steps)).mean() for steps in ({}, {"steps": 600}))
+    duels = bc.draw(bandit, bandit.ref_logp, 400, bc.FLIP)
+    short, long = (bandit.gap(bc.fit(bandit, duels, **hyper, **steps)).mean() for steps in ({}, {"steps": 600}))
     assert short.item() == pytest.approx(long.item(), rel=0.01)
-
-
-def test_tuning_never_sees_the_reported_bandits(monkeypatch):
-    calls = []
-
-    def fit(bandit, pairs, lam=1.0):
-        """Only lam = 0.5 is right on the first bandits fitted, the reported ones, and only 0.3 on any others."""
-        calls.append(bandit.reward)
-        right = 0.5 if torch.equal(bandit.reward, calls[0]) else 0.3
-        return bandit.policy(bandit.reward, 0.0) if lam == right else bandit.ref_logp
-
-    monkeypatch.setattr(bc, "fit", fit)
-    monkeypatch.setitem(bc.SETTINGS, "toy", (10, 0.0, 0.0, ("lam",)))
-    row = bc.study("toy", 0, 20)["tuned"]["lam"]
-    assert row["hyper"] == {"lam": 0.3}
-    assert row["mean"] > 0.1 and row["minus_dpo"]["mean"] == 0
 
 
 def test_interval():
