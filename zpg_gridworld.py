@@ -23,11 +23,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import tyro
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Array = NDArray[Any]
 
@@ -146,15 +149,17 @@ class Gridworld:
         self.runs = len(map_seeds)
         self.start = np.arange(self.runs) * CELLS + CELLS // 2
         position = np.stack(np.divmod(np.arange(CELLS), SIZE), -1)
-        neighbour = (position[:, None] + MOVES).clip(0, SIZE - 1) @ (SIZE, 1)  # a move into a wall stays put
-        rewards, outcomes = [], []
+        neighbor = (position[:, None] + MOVES).clip(0, SIZE - 1) @ (SIZE, 1)  # a move into a wall stays put
+        rewards, winds, outcomes = [], [], []
         for run, map_seed in enumerate(map_seeds):
             rng = np.random.default_rng(map_seed)
             rewards.append(rng.standard_normal(CELLS) * (rng.permutation(CELLS) < CELLS // 2))
-            wind = np.take_along_axis(neighbour, rng.integers(ACTIONS, size=(CELLS, GUSTS)), 1)
-            intended, blown = np.broadcast_arrays(neighbour[:, :, None], wind[:, None, :])
+            winds.append(rng.integers(ACTIONS, size=(CELLS, GUSTS)))
+            downwind = np.take_along_axis(neighbor, winds[-1], 1)
+            intended, blown = np.broadcast_arrays(neighbor[:, :, None], downwind[:, None, :])
             outcomes.append(run * CELLS + np.concatenate([intended, blown], -1))
         self.reward = np.concatenate(rewards)  # [runs * CELLS], paid on each arrival
+        self.winds = np.stack(winds)  # [runs, CELLS, GUSTS] directions
         self.outcomes = np.concatenate(outcomes)  # [runs * CELLS, ACTIONS, 2 * GUSTS] equally likely next cells
 
     def rollout(self, theta: Array, seed: int, n: int) -> Trajectories:
@@ -223,8 +228,8 @@ def dpo(start: Array, sample: Sample, vote: Vote, link: Link, args: Args, lr: fl
     """One pass of DPO over pairs from the starting policy or, online, from the current one."""
     policy, ref_logp = Adagrad(start, lr), log_policy(start)
     for _ in range(args.steps):
-        behaviour = policy.table if args.algo == "online-dpo" else start
-        first, second = sample(behaviour, args.pairs), sample(behaviour, args.pairs)
+        behavior = policy.table if args.algo == "online-dpo" else start
+        first, second = sample(behavior, args.pairs), sample(behavior, args.pairs)
         logp = log_policy(policy.table)
         margin = beta * difference(logp - ref_logp, first.choices, second.choices)
         error = vote(first, second) - link.prob(margin)  # under Bradley-Terry, d log-likelihood / d margin
@@ -310,26 +315,39 @@ def train(args: Args, world: Gridworld) -> Iterator[Array]:
     return dpo(start, sample, vote, link, args, args.lr, args.beta)
 
 
+def draw_map(ax: "Axes", world: Gridworld, theta: Array) -> None:
+    """The first run's map: rewards, winds and start, under the policy's action probabilities."""
+    reward = world.reward[:CELLS].reshape(SIZE, SIZE)
+    limit = np.abs(reward).max()
+    ax.figure.colorbar(ax.imshow(reward, cmap="RdBu", vmin=-limit, vmax=limit, alpha=0.6), label="true reward")
+    rows, columns = np.divmod(np.arange(CELLS), SIZE)
+    wind = (world.winds[0][..., None] == np.arange(ACTIONS)).mean(1)
+    for label, probs, color, width in (
+        ("wind (half of all moves)", wind, "orange", 0.018),
+        ("policy", np.exp(log_policy(theta[0])), "black", 0.006),
+    ):
+        for (down, across), prob in zip(MOVES, probs.T):
+            ax.quiver(columns, rows, across * prob, -down * prob, scale=2 * SIZE, color=color, width=width, minlength=0)
+        ax.plot([], [], color=color, linewidth=width * 250, label=label)
+    start = world.start[0]
+    ax.plot(columns[start], rows[start], "s", markersize=44, fillstyle="none", color="green", label="start")
+    ax.set(title="first run: the chance of each direction", xticks=[], yticks=[])
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, markerscale=0.2, frameon=False, columnspacing=1)
+
+
 def plot(path: Path, title: str, curve: dict[int, Array], world: Gridworld, theta: Array) -> None:
     """The learning curve, and the first run's policy on its map."""
     from matplotlib.figure import Figure  # slow to import, and --help has no use for it
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     gaps = np.array(list(curve.values()))
     left.fill_between(list(curve), gaps.min(1), gaps.max(1), alpha=0.2, label="worst to best run")
     left.plot(list(curve), gaps.mean(1), label="mean")
     left.set(title=title, xlabel="policy updates", ylabel="gap closed", ylim=(None, 1))
-    left.legend(loc="lower right")
-
-    reward = world.reward[:CELLS].reshape(SIZE, SIZE)
-    limit = np.abs(reward).max()
-    figure.colorbar(right.imshow(reward, cmap="RdBu", vmin=-limit, vmax=limit, alpha=0.7), label="true reward")
-    rows, columns = np.divmod(np.arange(CELLS), SIZE)
-    for (down, across), prob in zip(MOVES, np.exp(log_policy(theta[0])).T):
-        right.quiver(columns, rows, across * prob, -down * prob, scale=2.2 * SIZE, minlength=0)
-    right.set(title="first run: action probabilities", xticks=[], yticks=[])
-    figure.savefig(path, dpi=120)
+    left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, frameon=False)
+    draw_map(right, world, theta)
+    figure.savefig(path, dpi=110)
 
 
 def check(args: Args) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import zpg_gridworld as z
 
@@ -39,7 +40,7 @@ def test_dynamic_programming_matches_monte_carlo():
 def test_optimum_without_wind_walks_to_the_reward_and_stays():
     world = z.Gridworld([0])
     world.outcomes[:, :, z.GUSTS :] = world.outcomes[:, :, : z.GUSTS]
-    world.reward[:] = np.arange(z.CELLS) == 0  # the corner is four moves from the centre
+    world.reward[:] = np.arange(z.CELLS) == 0  # the corner is four moves from the center
     assert world.value(None) == pytest.approx(z.HORIZON - 3)
     theta = np.zeros((z.SIZE, z.SIZE, z.ACTIONS))
     theta[1:, :, 0] = theta[0, :, 3] = 1000  # up, then left along the top row
@@ -139,6 +140,54 @@ def test_dpo_follows_the_gradient_of_the_dpo_loss(monkeypatch):
     batches = iter([first, second] * 2)
     last(z.dpo(start, lambda *_: next(batches), lambda *_: share, BT, z.Args(steps=2), 1.0, 0.3))
     assert 0.3 * gradients[1] == pytest.approx(numerical_gradient(log_likelihood, theta), abs=1e-6)
+
+
+def test_ppo_follows_the_gradient_of_the_clipped_objective(monkeypatch):
+    """The objective is written sample by sample, with no pooling, and at policies far enough apart to clip."""
+    world, rng, gradients, beta = z.Gridworld([0]), np.random.default_rng(0), [], 0.3
+    start, old, drift = rng.standard_normal((3, 1, z.DIM))
+    new, batch = old + 0.3 * drift, world.rollout(old, 0, 40)
+    choices, cells = batch.choices[:, 0], batch.cells[:, 0]
+
+    def logp(theta):
+        return z.log_policy(theta).ravel()[choices]
+
+    rewards = world.reward[cells] - beta * (logp(old) - logp(start))
+    advantage = np.zeros(choices.shape)
+    for t, i in np.ndindex(choices.shape):
+        same_cell = choices[t] // z.ACTIONS == choices[t, i] // z.ACTIONS
+        advantage[t, i] = rewards[t:, i].sum() - rewards[t:, same_cell].sum(0).mean()
+
+    def objective(theta):
+        ratio = np.exp(logp(theta) - logp(old))
+        return np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage).sum()
+
+    def step(self, gradient):  # the first iteration ends at `old`; the second moves on to `new`
+        gradients.append(gradient.reshape(1, -1))
+        self.table = old if len(gradients) <= z.PPO_EPOCHS else new
+
+    monkeypatch.setattr(z.Adagrad, "step", step)
+    monkeypatch.setattr(z, "PPO_STEPS", 2)
+    last(z.ppo(start, lambda *_: batch, world.reward, 1.0, beta))
+    ratio = np.exp(logp(new) - logp(old))
+    assert all((side & (sign * advantage > 0)).any() for side in (ratio < 0.8, ratio > 1.2) for sign in (1, -1))
+    assert gradients[z.PPO_EPOCHS] == pytest.approx(numerical_gradient(objective, old), abs=1e-6)
+    assert gradients[z.PPO_EPOCHS + 1] == pytest.approx(numerical_gradient(objective, new), abs=1e-6)
+
+
+def test_the_map_shows_the_start_and_arrows_that_match_the_moves():
+    world, ax = z.Gridworld([3]), Figure().subplots()
+    theta = 2 * np.random.default_rng(0).standard_normal((1, z.DIM))
+    z.draw_map(ax, world, theta)
+    (start,) = (line for line in ax.lines if line.get_label() == "start")
+    assert start.get_xydata().tolist() == [[2, 2]]
+
+    assert len(ax.collections) == 8  # four directions, for the wind and for the policy
+    drawn = sum(np.stack([-arrows.V, arrows.U], -1) for arrows in ax.collections) / 2  # V points up, and rows go down
+    position = np.stack(np.divmod(np.arange(z.CELLS), z.SIZE), -1)
+    mean_move = (np.exp(z.log_policy(theta))[..., None] * position[world.outcomes].mean(2)).sum(1) - position
+    inner = ((position > 0) & (position < z.SIZE - 1)).all(1)  # no wall in the way
+    assert drawn[inner] == pytest.approx(mean_move[inner])
 
 
 @pytest.mark.parametrize("link", z.LINKS.values(), ids=z.LINKS)
