@@ -1,0 +1,60 @@
+"""Why a dataset gave too few rows, and what would probably work."""
+
+import re
+import shlex
+from typing import Any
+
+from dpo_cov_extras.shapes import QUESTION_PARTS, read_winner
+
+
+def explain(notes: dict[str, list[int]], count: int, first_row: dict[str, Any]) -> str:
+    if not count:
+        return "it is empty"
+    skips = {note.removeprefix("skipped, "): len(rows) for note, rows in notes.items() if "skipped" in note}
+    if not skips:
+        return "every prompt is held out; lower --val-fraction"
+    cause = max(skips, key=lambda note: skips[note])
+    found = f"{skips[cause]} of {count} rows were skipped: {cause}."
+    if "template" in cause:
+        return f"{found} Mend the rows, or pass another --chat-template."
+    return f"{found} Row 0 has the columns {list(first_row)}. {remedy(first_row, cause)}"
+
+
+def remedy(row: dict[str, Any], cause: str) -> str:
+    row = {key.strip().lower(): value for key, value in row.items()}
+    if "differ before" in cause:
+        return "Only the last turn is scored: cut both chats after the first turn in which they differ."
+    if ranked := [key for key in ("completions", "responses", "generations") if isinstance(row.get(key), list)]:
+        return f"'{ranked[0]}' is a list of rated replies: write the best as 'chosen' and the worst as 'rejected'."
+    if cause == "no prompt" and row.keys() == {"chosen", "rejected"}:
+        return "Two bare texts do not say where the prompt ends: put it in a 'prompt' column."
+    if guess := guess_columns(row):
+        return f"Try --columns {shlex.join(f'{meaning}={name}' for meaning, name in guess.items())}"
+    return "Expected 'prompt', 'chosen' and 'rejected', or two whole chats; --columns can say which is which."
+
+
+def guess_columns(row: dict[str, Any]) -> dict[str, str]:
+    def named(pattern: str, among: list[str]) -> list[str]:
+        return [key for key in among if re.search(pattern, key)]
+
+    not_text = r"(^|_)(id|score|rating|rank|model|label|source|len|length|safe)(_|$)"
+    texts = [key for key in row if isinstance(row[key], str | list | dict) and not re.search(not_text, key)]
+    guess: dict[str, str] = {}
+    if row.keys().isdisjoint([*QUESTION_PARTS, "conversations", "messages"]):
+        guess |= dict(zip(["prompt"], named("query|prompt|quest|instr|post|text|^q$", texts)))
+    texts = [key for key in texts if key not in (*guess.values(), *QUESTION_PARTS)]
+    worse = named("reject|non_?pref|dispref|worse|los|bad|neg|wrong|incorrect", texts)
+    better = named("chosen|pref|better|best|win|good|pos|right|correct|accept", [k for k in texts if k not in worse])
+    twins = named(r"[_\d](a|b|j|k)$|\d$|^(a|b|first|second)$", texts)
+    labels = named("winner|prefer|better|label|choice|vote", [key for key in row if key not in twins])
+    if better and worse and not {"chosen", "rejected"} <= row.keys():
+        guess |= {"chosen": better[0], "rejected": worse[0]}
+    elif len(twins) >= 2 and labels:
+        guess |= {"a": twins[0], "b": twins[1], "winner": labels[0]}
+        try:
+            read_winner(row[labels[0]], "", twins[0], twins[1])
+        except ValueError:
+            guess["winner"] += ":LABEL_IF_A_WON/LABEL_IF_B_WON"
+        except UserWarning:
+            pass  # the first row is a tie
+    return guess
