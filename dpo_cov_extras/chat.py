@@ -1,0 +1,68 @@
+"""More models and devices for a script's Chat: run folders, other templates, 4 bits, fp16 and Apple's GPU."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpo_cov_extras import Extension, Messages, Skip, fail, templates
+
+
+class Chat(Extension):
+    wants_parts = False  # some templates for images read only a list of typed parts
+
+    def __init__(self, name: str, args: Any) -> None:
+        if Path(name, "args.json").exists() and Path(name, "model").is_dir():
+            name = str(Path(name, "model"))
+        try:
+            super().__init__(name, args)
+        except SystemExit as error:
+            base = getattr(self, "base", name)
+            if base == name or hasattr(self, "config"):
+                raise
+            advice = "If it has moved, mend base_model_name_or_path in adapter_config.json."
+            fail(f"cannot find {base}, the base of the adapter {name}. {advice} ({str(error).removeprefix('error: ')})")
+        self.device, self.dtype = pick_device(args.dtype)
+        self.four_bit = args.load_in_4bit
+        self.precision = f"{self.dtype} in 4 bits" if self.four_bit else str(self.dtype)
+        try:
+            templates.choose(self, args.chat_template, args.thinking)
+            self.wants_parts = templates.QUESTION["content"] not in self.render([templates.QUESTION])
+        except (OSError, ValueError, Skip) as error:
+            fail(f"the chat template of {args.chat_template or name}: {error}")
+
+    def render(self, messages: Messages, ask: bool = True, **options: Any) -> str:
+        """Control tokens are broken in tools, calls and reasoning too."""
+        turns = []
+        for turn in messages:
+            content = [{"type": "text", "text": turn["content"]}] if self.wants_parts else turn["content"]
+            turns.append(self.defuse(turn | {"content": ""}) | {"content": content})
+        return super().render(turns, ask, **self.defuse(options))
+
+    def defuse(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.defuse(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.defuse(item) for item in value]
+        return super().defuse(value) if isinstance(value, str) else value
+
+    @cached_property
+    def opening(self) -> str:
+        """The generation prompt of a stand-in question."""
+        return self.render([templates.QUESTION])
+
+    def load_base(self, base: str, head: str, options: dict[str, Any]) -> Any:
+        from dpo_cov_extras import loading  # it imports peft, which takes seconds
+
+        return loading.load_base(self, super().load_base, base, head, options)
+
+
+def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
+    dtypes = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    if torch.cuda.is_available():
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
+        dtypes["auto"] = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return torch.device("cuda", torch.cuda.current_device()), dtypes[dtype]
+    can_use_mps = torch.mps.is_available() and not torch.distributed.is_initialized()  # gloo cannot sum its tensors
+    return torch.device("mps" if can_use_mps else "cpu"), dtypes[dtype]
