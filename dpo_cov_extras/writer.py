@@ -1,0 +1,26 @@
+"""Faster layers and a batch that fits for a script's Writer, and other models' marks of reasoning."""
+
+import re
+from typing import Any
+
+from dpo_cov_extras import Extension
+
+OPENS = re.compile(r"\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")  # Mistral, Gemma 4, gpt-oss
+CLOSES = re.compile(r"\[/THINK\]|<channel\|>|<\|end\|><\|start\|>assistant(?=<\|channel\|>final)")
+FINAL = "<|channel|>final<|message|>"
+
+
+class Writer(Extension):
+    def __init__(self, model: Any, chat: Any, temperature: float) -> None:
+        from dpo_cov_extras import kernels, memory  # they import peft, which takes seconds
+
+        super().__init__(model, chat, temperature)
+        kernels.speed_up(model, chat.dtype)
+        self.budget = memory.sampling_tokens(model)
+
+    def decode(self, prompt: list[int], reply: list[int]) -> str:
+        """Reasoning stands between <think> and </think>, however the model marks it."""
+        text = self.chat.tokenizer.decode(reply)
+        if not (OPENS.search(text) or FINAL in text):
+            return super().decode(prompt, reply)
+        return self.chat.control.sub("", CLOSES.sub("</think>", OPENS.sub("<think>", text)).replace(FINAL, ""))
