@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "transformers>=5.17", "peft>=0.19", "datasets>=4.0", "tyro>=1.0", "tensorboard"]
+# dependencies = ["torch>=2.11", "transformers>=5.27", "peft>=0.22", "datasets>=4.0", "tyro>=1.0", "tensorboard"]
 # ///
 """Offline DPO-COV: DPO with three extra terms, against Corrupted labels, Overoptimization and Verbosity.
 
@@ -12,10 +12,10 @@ Algorithm 1 of Chen, Li, Yu and Huang, arXiv 2510.05526. For a prompt x whose re
     loss = lam * xi - logsigmoid(z + xi) - beta * eta * log pi(a_w|x)
 
 Unlike the paper, the default model is small and the default learning rate is one that suits LoRA. The paper leaves
-open what is fixed here: a constant learning rate, no weight decay, no dropout, and gradients clipped to norm 1.
+open what is fixed here: no weight decay, no dropout, and gradients clipped to norm 1.
 
-Read dpo_cov_loss first, then main, Trainer.update and Policy.plain_logps: they are the method. The rest reads the
-data that people have, makes the log-probs fast, and keeps a run safe. Marked blocks are shared with sibling scripts.
+The file runs alone. With dpo_cov_extras beside it, it reads more kinds of data and model, takes the flags for them
+(such as --columns, --load-in-4bit and --shard), and gets the same log-probs faster.
 
     python offline_dpo_cov.py --lam 0.7 --eta 5e-4 --omega 5e-4
     python offline_dpo_cov.py --model HuggingFaceTB/SmolLM2-360M-Instruct --dataset my_pairs.jsonl
@@ -23,43 +23,51 @@ data that people have, makes the log-probs fast, and keeps a run safe. Marked bl
 
 from __future__ import annotations
 
-import csv
 import gc
-import gzip
 import hashlib
+import importlib.metadata
+import importlib.util
 import json
 import math
 import os
 import random
 import re
-import shutil
 import sys
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
-from functools import partial
-from importlib import metadata, util
-from itertools import chain, islice, takewhile
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, Self
 
 import filelock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import tyro
+from safetensors import SafetensorError
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
-# transformers, peft and datasets take seconds to import, so each is imported where it is used.
+# --- begin add_on (owner: offline_dpo_cov.py) ---
+NEEDS_ADD_ON = "needs the add-on: copy the folder dpo_cov_extras beside this script"
 
 
+def extended(module: str) -> Callable[[Any], Any]:
+    """Where the add-on is present, a class is extended by its namesake in dpo_cov_extras/<module>.py."""
+    if importlib.util.find_spec("dpo_cov_extras"):
+        return partial(importlib.import_module("dpo_cov_extras").extend, module)
+    return lambda cls: cls
+
+
+# --- end add_on ---
 # --- begin flags (owner: offline_dpo_cov.py) ---
+@extended("flags")
 @dataclass
 class Args:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,7 +95,7 @@ class Args:
     max_samples: int | None = None
     """read only this many rows"""
     val_fraction: float = 0.1
-    """share of the pairs to hold out; 0 for none"""
+    """share of the prompts whose pairs are held out; 0 for none"""
     flip_rate: float = 0.0
     """share of the training labels to flip, for corruption studies"""
     lora_rank: int = 16
@@ -95,7 +103,7 @@ class Args:
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 on a GPU that has it, else fp32"""
     pack_tokens: int | None = None
-    """tokens per forward pass, which sets memory and not the result; by default 1024 on a CPU and 4096 on a GPU"""
+    """tokens per forward pass, which sets memory and not the result; by default what suits the device"""
     gradient_checkpointing: bool = False
     """recompute each layer in the backward pass: less memory, more time"""
     seed: int = 1
@@ -109,20 +117,8 @@ class Args:
     track: bool = False
     """also log to Weights & Biases"""
 
-    def check(self) -> None:
-        require_positive(self, "beta", "lam", "lr", "epochs", "batch_size", "max_samples", "pack_tokens", "save_every")
-        for flag in ("eta", "omega", "lora_rank", "seed"):
-            require(0 <= getattr(self, flag) < 2**63, f"--{flag.replace('_', '-')} must be a number, 0 or more")
-        require(self.max_length >= 2, "--max-length must be 2 or more")
-        require(0 <= self.val_fraction < 1, "--val-fraction must be 0 or more, and below 1")
-        require(0 <= self.flip_rate <= 1, "--flip-rate must be between 0 and 1")
-        require(self.output_dir or not self.resume, "--resume needs the run's --output-dir")
-        require(not self.track or util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb")
-
 
 # --- end flags ---
-
-
 # --- begin loss (owner: offline_dpo_cov.py) ---
 def dpo_cov_loss(
     logp: Tensor,
@@ -151,33 +147,126 @@ def dpo_cov_loss(
 
 
 # --- end loss ---
+# --- begin step (owner: offline_dpo_cov.py) ---
+@dataclass(slots=True)
+class Pair:
+    prompt: Sequence[int]  # token ids
+    chosen: Sequence[int]
+    rejected: Sequence[int]
+    anchor: tuple[float, float] = (1.0, 0.0)  # the two replies' weights in the eta term
+    ref_logp: Sequence[float] = ()  # of the two replies: all that training needs of the reference
+    last_seen: tuple[float, float] = (0.0, 0.0)  # z and xi, by which pairs.jsonl ranks the labels
+    flipped: bool = False
+    source: str = "dataset"
+    row: int = 0
+    preview: str = ""
+    group: int = 0  # equal for pairs that share a prompt
+
+
+def plain_logps(model: Any, pairs: list[Pair]) -> Tensor:
+    """log pi(reply | prompt), summed over the reply's tokens: [pairs, 2], the chosen reply first."""
+    sums = []
+    for pair in pairs:
+        for reply in pair.chosen, pair.rejected:
+            ids = torch.tensor([[*pair.prompt, *reply]], device=model.device)
+            logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(reply)).logits
+            sums.append(-F.cross_entropy(logits[0, -len(reply) :].float(), ids[0, -len(reply) :], reduction="sum"))
+    return torch.stack(sums).view(-1, 2)
+
+
+def pair_losses(logp: Tensor, pairs: list[Pair], args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    ref_logp = logp.new_tensor([pair.ref_logp for pair in pairs])
+    length = logp.new_tensor([[len(pair.chosen), len(pair.rejected)] for pair in pairs])
+    anchor = logp.new_tensor([pair.anchor for pair in pairs])
+    return dpo_cov_loss(logp, ref_logp, length, args.beta, args.lam, args.eta, args.omega, anchor)
+
+
+def train_step(policy: Policy, batch: list[Pair], lr: float, args: Args) -> dict[str, float]:
+    """One AdamW step on the batch's mean loss. Packs and processes divide the work and leave the gradient alone."""
+    start = time.perf_counter()
+    policy.optimizer.zero_grad(set_to_none=False)
+    logp = torch.zeros(len(batch), 2, device=policy.device)
+    for places in policy.my_packs(batch):  # as many pairs at a time as fit in memory
+        pack = [batch[i] for i in places]
+        pack_logp = policy.logps(pack)  # plain_logps, or the add-on's faster equal
+        loss, _ = pair_losses(pack_logp, pack, args)
+        (loss.sum() / len(batch)).backward()
+        logp[places] = pack_logp.detach()
+    policy.sum_over_processes(logp)  # and the gradients too
+
+    loss, parts = pair_losses(logp, batch, args)
+    grad_norm = float(torch.nn.utils.clip_grad_norm_(policy.weights, 1.0))
+    require(math.isfinite(loss.sum() + grad_norm), f"the loss or its gradient is not finite at step {policy.step + 1}")
+    policy.optimizer.param_groups[0]["lr"] = lr
+    policy.optimizer.step()
+    policy.step += 1
+
+    for pair, z, xi in zip(batch, parts["z"].tolist(), parts["xi"].tolist()):
+        pair.last_seen = z, xi
+    speed = sum(map(tokens, batch)) / (time.perf_counter() - start)
+    return summarize(logp, batch, args) | {"grad_norm": grad_norm, "lr": lr, "tokens_per_second": speed}
+
+
+# --- end step ---
+
+
+def main(args: Args) -> None:
+    """Algorithm 1."""
+    check_flags(args)
+    with Run(args, "offline_dpo_cov") as run:  # the run folder
+        chat = Chat(args.model, args)  # turns messages into token ids
+        data = Data(args, chat)
+        data.divide(data.read())  # into data.train and data.held_out
+        data.report(len(data.train) + len(data.held_out), "pairs")
+        policy = Policy(args, chat)  # the model and its optimizer
+        shown = data.held_out[:2] if args.dataset == "demo" else []
+        before = [greedy_reply(policy, chat, pair) for pair in shown]
+        run.start(policy, data)  # with --resume, this restores the weights and policy.step
+
+        # The untrained policy is the reference: score each pair with it once, and no second model is needed.
+        batches = shuffled_batches(data.train, args)
+        run.score_reference(policy.score, batches + chunks(data.held_out, args.batch_size))
+
+        for step in progress(range(policy.step, len(batches)), "train"):
+            metrics = train_step(policy, batches[step], policy.learning_rate(step, len(batches)), args)
+            if data.held_out and policy.step % (len(batches) // args.epochs) == 0:
+                metrics |= run.evaluate(data.held_out)
+            run.log(metrics, is_last=policy.step == len(batches))
+
+        run.finish(data.train)
+        for pair, old in zip(shown, before):
+            say(f"{pair.preview}\n  before: {old!r}\n  after:  {greedy_reply(policy, chat, pair)!r}")
+        say(f"Saved the model in {run.folder / 'model'}, and the most doubtful labels in {run.folder / 'pairs.jsonl'}")
+
+
+# The method ends here. The rest is what every run needs: the model, the data and the run folder.
+
+
+def greedy_reply(policy: Policy, chat: Chat, pair: Pair) -> str:
+    ids = torch.tensor([list(pair.prompt)], device=policy.device)
+    options = {"do_sample": False, "max_new_tokens": min(32, chat.context - ids.shape[1]), "pad_token_id": 0}
+    with policy.autocast():
+        out = policy.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    return chat.tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True)
 
 
 # --- begin basics (owner: offline_dpo_cov.py) ---
-def fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")
+Messages = list[dict[str, Any]]
+Skip = UserWarning  # raised for a row that cannot be used; a built-in, so that the add-on can raise it too
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
-        fail(message)
-
-
-def require_positive(args: object, *flags: str) -> None:
-    for flag in flags:
-        value = getattr(args, flag)
-        require(value is None or 0 < value < math.inf, f"--{flag.replace('_', '-')} must be a number above 0")
+        sys.exit(f"error: {message}")
 
 
 @contextmanager
-def blame(what: object) -> Iterator[None]:
-    """Turn whatever a library raises over the user's input into one short message that names the input."""
+def blame(what: object, errors: Any = (OSError, ValueError)) -> Iterator[None]:
+    """Turn the errors that the user's input can cause into one short message that names the input."""
     try:
         yield
-    except UnicodeDecodeError:
-        fail(f"{what}: this is not UTF-8 text; save it as UTF-8")
-    except Exception as error:
-        fail(f"{what}: {' '.join(str(error).split())[:500] or type(error).__name__}")
+    except errors as error:
+        sys.exit(f"error: {what}: {' '.join(str(error).split())[:600]}")
 
 
 def is_main() -> bool:
@@ -190,49 +279,41 @@ def say(text: str) -> None:
 
 
 def progress(items: Iterable[Any], what: str, **options: Any) -> tqdm:
-    return tqdm(items, what, disable=not is_main(), ascii=True, **options)
+    return tqdm(items, what, disable=not is_main(), ascii=True, leave=False, **options)
 
 
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    rest = iter(items)
-    while chunk := list(islice(rest, size)):
-        yield chunk
+def chunks(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` in one step, so a kill leaves the old file or the new one."""
     scratch = path.with_name(f".partial-{path.name}")
-    yield scratch
-    for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
-        with file.open("ab") as written:
-            os.fsync(written.fileno())
-    scratch.replace(path)
+    with blame(f"cannot write {path}", (OSError, RuntimeError, SafetensorError)):
+        yield scratch
+        for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
+            with file.open("ab") as written:
+                os.fsync(written.fileno())
+        scratch.replace(path)
 
 
-def read_json(file: Any) -> Iterator[Any]:
-    """One object a line, or one list of them: people save either under either extension."""
-    parse = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
-    for number, line in enumerate(file, 1):
-        try:
-            if line.lstrip().startswith("["):
-                yield from parse(line + file.read())
-            elif line.strip():
-                yield parse(line.rstrip())
-        except json.JSONDecodeError as error:
-            where = f"line {number + error.lineno - 1}, column {error.colno}"
-            raise ValueError(f"{where}: {error.msg}; expected one JSON object a line, or one list of them") from None
+def read_json(path: str | Path) -> Iterator[Any]:
+    """One object a line, or one list of them."""
+    with open(path, encoding="utf-8-sig") as file:
+        for line in filter(str.strip, file):
+            yield from json.loads(line + file.read()) if line.lstrip().startswith("[") else [json.loads(line)]
 
 
-# --- end basics ---
+def read_log(path: Path) -> list[Any]:
+    """The whole lines of one of our own files; a kill may have torn the last."""
+    with blame(path):
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-# --- begin chat (owner: offline_dpo_cov.py) ---
-Messages = list[dict[str, str]]
-
-
+@extended("chat")
 class Chat:
-    """A model's tokenizer and chat template: messages in, token ids out."""
+    """What a model's name stands for: its tokenizer, its chat template and its weights."""
 
     BREAK = "\ufdd0"  # a Unicode noncharacter, which no real text holds
     PLAIN = (  # without a template, a lone prompt is continued as it stands and a dialogue names its speakers
@@ -241,100 +322,197 @@ class Chat:
         "{{ '\n\nassistant:' if add_generation_prompt }}{% endif %}"
     )
 
-    def __init__(self, model: str) -> None:
-        import peft
-        import transformers as hf
+    def __init__(self, name: str, args: Any) -> None:
+        import transformers as hf  # here, since it takes seconds; likewise peft and datasets
 
-        with blame(f"cannot load {model}"):
-            self.is_adapter = hf.utils.find_adapter_config_file(model) is not None
-            self.base = (
-                str(peft.PeftConfig.from_pretrained(model).base_model_name_or_path) if self.is_adapter else model
-            )
+        find = partial(hf.utils.cached_file, name, _raise_exceptions_for_missing_entries=False)
+        with blame(f"cannot load {name}", Exception):
+            self.adapter = json.loads(Path(file).read_bytes()) if (file := find("adapter_config.json")) else {}
+            self.name, self.base = name, self.adapter.get("base_model_name_or_path", name)
             self.config = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
-            own = hf.utils.cached_file(model, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
-            self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(model if own else self.base, trust_remote_code=False)
-            tokenizer = self.tokenizer
-            require(tokenizer.encode("a", add_special_tokens=False), f"{model} has no tokenizer")
-            self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            self.template = None if tokenizer.chat_template else "{{ bos_token }}" * adds_bos + self.PLAIN
-            controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-            self.control = re.compile("|".join(map(re.escape, controls)) or self.BREAK)
-            # What the template writes after a reply; we keep it up to its first control token, or else use EOS.
-            probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<reply>"}], False)
-            self.tail = probe.rpartition("<reply>")[2]
-            end = self.control.search(self.tail)
-            self.terminator = self.tail[: end.end()] if end else self.tail.rstrip() + (tokenizer.eos_token or "")
+            home = name if find("tokenizer_config.json") else self.base
+            tokenizer: Any = hf.AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+        require(tokenizer.encode("a", add_special_tokens=False), f"{name} has no tokenizer")
+        self.tokenizer, self.device = tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.dtype = torch.bfloat16 if args.dtype == "bf16" or (args.dtype == "auto" and has_bf16) else torch.float32
+        self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.control = re.compile("|".join(map(re.escape, sorted(controls - {"<think>", "</think>"}))) or self.BREAK)
+        self.bos = tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
-    def render(self, messages: Messages, ask: bool = True) -> str:
-        """The text of a chat, ready for a reply if `ask`. A control token typed in a message stays mere text."""
-        defuse = partial(self.control.sub, lambda token: token[0][0] + self.BREAK + token[0][1:])
-        return self.tokenizer.apply_chat_template(
-            [{**message, "content": defuse(message["content"])} for message in messages],
-            chat_template=self.template,
-            add_generation_prompt=ask,
-            tokenize=False,
-            strftime_now=datetime(2025, 1, 1).strftime,  # some templates write the date, and a run may resume tomorrow
-        )
+    def render(self, messages: Messages, ask: bool = True, **options: Any) -> str:
+        """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
+        messages = [turn | {"content": self.defuse(turn["content"])} for turn in messages]
+        template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
+        options["chat_template"] = dated or self.bos + self.PLAIN  # the date is fixed, since a run may resume tomorrow
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=ask, tokenize=False, **options)
+        except Exception as error:  # a template is the model's own program, and may raise anything
+            raise Skip(f"the template raises {str(error)[:120]!r}") from None
 
-    def render_reply(self, prompt: Messages, reply: str) -> str:
-        """The text of a whole chat, ending in exactly one terminator."""
-        reply = reply.removesuffix(self.terminator).removesuffix(self.tokenizer.eos_token or "")
-        text = self.render([*prompt, {"role": "assistant", "content": reply}], False)
-        return text.removesuffix(self.tail) + self.terminator
+    def defuse(self, text: str) -> str:
+        return self.control.sub(lambda token: token[0][0] + self.BREAK + token[0][1:], text)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        pieces = [text.split(self.BREAK) for text in texts]
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        ids = iter(self.tokenizer(list(chain(*pieces)), **options).input_ids)
-        return [list(chain(*islice(ids, len(parts)))) for parts in pieces]
+    @cached_property
+    def ending(self) -> tuple[str, str]:
+        """What the template writes after a reply, and the terminator: that up to a control token, or else EOS."""
+        probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<reply>"}], False)
+        tail = probe.partition("<reply>")[2]
+        end = self.control.search(tail)
+        return tail, tail[: end.end()] if end else tail.rstrip() + (self.tokenizer.eos_token or "")
+
+    def encode(self, text: str) -> list[int]:
+        pieces = text.split(self.BREAK)
+        return [i for piece in pieces for i in self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)]
 
     def cut(self, ids: list[int], room: int) -> list[int]:
         """The last `room` tokens of a prompt, still led by its BOS if it had one."""
-        lead = ids[:1] if room > 1 and ids[0] == self.tokenizer.bos_token_id else []
+        lead = ids[:1] if room > 1 and ids[:1] == [self.tokenizer.bos_token_id] else []
         return ids if len(ids) <= room else lead + ids[len(lead) - room :]
 
+    def load_model(self, dtype: torch.dtype, head: str = "CausalLM") -> Any:
+        """The model with its adapter, if it is one. It stays in eval mode: dropout would blur the log-ratios."""
+        import peft
 
-# --- end chat ---
+        gc.collect()  # an earlier model may still hold its memory
+        base = str(Path(self.base).resolve()) if Path(self.base).is_dir() else self.base  # an adapter saves this path
+        options = {"dtype": dtype, "device_map": {"": self.device}, "trust_remote_code": False}
+        if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
+        with blame(f"cannot load {self.name}", Exception):
+            model, info = self.load_base(base, head, options)
+            odd = [*info["missing_keys"], *filter(re.compile(r"score\.|v(alue)?_head").search, info["unexpected_keys"])]
+            require(not odd, f"{self.name} is no {head} model: see its weights {sorted(odd)[:3]}")
+            if self.adapter:
+                model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
+                keys = model.load_adapter(self.name, "default", is_trainable=True)  # again, to learn which keys fit
+                odd = keys.missing_keys + [key for key in keys.unexpected_keys if "lora_" in key]
+                require(not odd, f"the adapter {self.name} does not match its base: see its weights {odd[:3]}")
+                model.active_peft_config.base_model_name_or_path = base
+        return model.eval()
 
+    def load_base(self, base: str, head: str, options: dict[str, Any]) -> Any:
+        import transformers as hf
 
-# --- begin data (owner: offline_dpo_cov.py) ---
-MAX_ROW = 2_000_000  # characters
-ROLES = ("user", "assistant")
-ACCEPTED = (
-    "a row holds 'chosen' and 'rejected': two whole chats, two Human/Assistant transcripts, "
-    "or two replies to a 'prompt' (or 'question', 'instruction', 'input', 'conversations', 'messages')"
-)
-
-
-@dataclass(slots=True)
-class Example:
-    row: int  # counted from 0 in the source
-    prompt: Messages
-    replies: list[str]  # chosen, then rejected; fewer if the row lacks them
-
-
-@dataclass(slots=True)
-class Pair:
-    row: int
-    preview: str  # the start of the prompt
-    prompt: Sequence[int]
-    replies: tuple[Sequence[int], Sequence[int]]  # the winner first
-    anchor: tuple[float, float] = (0.0, 0.0)  # see dpo_cov_loss
-    flipped: bool = False
-    source: str = "dataset"  # or the name of an online sample
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.source, self.row
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(self.prompt), *map(len, self.replies)]
+        hf.utils.logging.disable_progress_bar()
+        return getattr(hf, f"AutoModelFor{head}").from_pretrained(base, output_loading_info=True, **options)
 
 
-class Skip(Exception):
-    """A row that cannot be trained on, and why."""
+# --- end basics ---
+# --- begin training (owner: offline_dpo_cov.py) ---
+def check_flags(args: Args, *also_positive: str) -> None:
+    for flag in "beta", "lam", "lr", "epochs", "batch_size", "max_samples", "pack_tokens", "save_every", *also_positive:
+        value = getattr(args, flag)
+        require(value is None or 0 < value < math.inf, f"--{flag.replace('_', '-')} must be a number above 0")
+    for flag in "eta", "omega", "lora_rank", "seed":
+        require(0 <= getattr(args, flag) < 2**63, f"--{flag.replace('_', '-')} must be a number, 0 or more")
+    require(args.max_length >= 2, "--max-length must be 2 or more")
+    require(0 <= args.val_fraction < 1, "--val-fraction must be 0 or more, and below 1")
+    require(0 <= args.flip_rate <= 1, "--flip-rate must be between 0 and 1")
+    require(args.output_dir or not args.resume, "--resume needs the run's --output-dir")
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb")
+
+
+def shuffled_batches(pairs: list[Pair], args: Args) -> list[list[Pair]]:
+    rng = random.Random(f"order {args.seed}")
+    return [batch for _ in range(args.epochs) for batch in chunks(rng.sample(pairs, len(pairs)), args.batch_size)]
+
+
+def summarize(logp: Tensor, pairs: list[Pair], args: Args) -> dict[str, float]:
+    loss, parts = pair_losses(logp, pairs, args)
+    chosen, rejected = (args.beta * (logp - logp.new_tensor([pair.ref_logp for pair in pairs]))).unbind(1)
+    values = {"loss": loss} | {f"loss/{name}": parts[name] for name in ("preference", "noise", "regularizer")}
+    values |= {"rewards/chosen": chosen, "rewards/rejected": rejected, "rewards/margins": chosen - rejected}
+    values |= {"rewards/accuracies": chosen > rejected, "logps/chosen": logp[:, 0], "logps/rejected": logp[:, 1]}
+    values |= {"xi_share": parts["xi"] > 0, "dpo_loss": -F.logsigmoid(chosen - rejected)}  # free of lam, eta, omega
+    return {name: value.float().mean().item() for name, value in values.items()}
+
+
+def gather(value: Any) -> list[Any]:
+    """The value that each process holds."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def my_share(items: list[Any]) -> list[Any]:
+    return items[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else items
+
+
+def tokens(pair: Pair) -> int:
+    return len(pair.prompt) + len(pair.chosen) + len(pair.rejected)
+
+
+@extended("policy")
+class Policy:
+    """The model under training, with its optimizer."""
+
+    def __init__(self, args: Args, chat: Chat) -> None:
+        import peft
+        import transformers as hf
+
+        self.args, self.device, self.step, self.pack_tokens = args, chat.device, 0, args.pack_tokens or 1024
+        self.autocast = partial(torch.autocast, chat.device.type, chat.dtype, chat.dtype != torch.float32)
+        torch.manual_seed(args.seed)
+        model = chat.load_model(chat.dtype if args.lora_rank else torch.float32)
+        sample = torch.cat([weight.detach().flatten()[:256].float().cpu() for weight in model.parameters()])
+        self.reference_sha256 = hashlib.sha256(sample.numpy().tobytes()).hexdigest()  # --resume checks it
+        if not args.lora_rank:
+            model = (model.merge_and_unload() if chat.adapter else model).requires_grad_()
+        elif not chat.adapter:
+            transposed = any(isinstance(module, hf.Conv1D) for module in model.modules())  # GPT-2
+            shape: dict[str, Any] = {"r": args.lora_rank, "lora_alpha": args.lora_rank, "fan_in_fan_out": transposed}
+            config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **shape)
+            model = peft.get_peft_model(model, config)
+        self.model, self.weights = model.eval(), [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in self.weights:
+            weight.data = weight.data.float()  # in half precision, small updates would round away
+        self.logps_of = plain_logps
+        path = self.prepare(chat, args.gradient_checkpointing)
+        self.optimizer = torch.optim.AdamW(self.weights, weight_decay=0, fused=True)
+        count = sum(weight.numel() for weight in self.weights)
+        say(f"{args.model}: training {count:,} weights on {self.device} in {chat.dtype}, {path}")
+
+    def prepare(self, chat: Chat, checkpointing: bool) -> str:
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        for layer in self.model.modules():
+            if checkpointing and isinstance(layer, GradientCheckpointingLayer):  # its own switch needs train mode
+                layer.forward = partial(torch.utils.checkpoint.checkpoint, layer.forward, use_reentrant=False)
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)  # a process with no pair in a batch still joins the sum
+        return "plain path, without the add-on"
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        return self.args.lr or (1e-4 if self.args.lora_rank else 1e-6)
+
+    def logps(self, pairs: list[Pair]) -> Tensor:
+        with self.autocast():
+            return self.logps_of(self.model, pairs)
+
+    def my_packs(self, batch: list[Pair]) -> list[list[int]]:
+        """The places in the batch that are this process's to score, in groups of up to pack_tokens."""
+        packs: list[list[int]] = []
+        for i in my_share(sorted(range(len(batch)), key=lambda i: -tokens(batch[i]))):
+            if not packs or sum(tokens(batch[j]) for j in [*packs[-1], i]) > self.pack_tokens:
+                packs.append([])
+            packs[-1].append(i)
+        return packs
+
+    def sum_over_processes(self, logp: Tensor) -> None:
+        if dist.is_initialized():
+            for tensor in logp, *(weight.grad for weight in self.weights):
+                dist.all_reduce(tensor)
+
+    @torch.no_grad()
+    def score(self, batch: list[Pair]) -> Tensor:
+        logp = torch.zeros(len(batch), 2, device=self.device)
+        for places in self.my_packs(batch):
+            logp[places] = self.logps([batch[i] for i in places])
+        return sum(gather(logp.cpu()), torch.zeros(len(batch), 2))
 
 
 def demo_rows() -> list[dict[str, Any]]:
@@ -354,489 +532,166 @@ def demo_rows() -> list[dict[str, Any]]:
     return rows
 
 
-def read_rows(name: str, split: str) -> Iterator[Any]:
-    """The rows of the demo, a hub dataset or a file. Text is never given a type: '42' and 'None' stay as written."""
-    kind = Path(name.lower().removesuffix(".gz")).suffix
-    if name == "demo":
-        yield from demo_rows()
-    elif kind == ".parquet":
-        import pyarrow.parquet
+@dataclass(slots=True)
+class Example:
+    row: int  # counted from 0 in the source
+    columns: dict[str, Any]  # the row as it was
+    prompt: Messages
+    text: str  # the generation prompt
+    replies: list[str]  # as the model would write them, chosen first; fewer if the row lacks them
 
-        for batch in pyarrow.parquet.ParquetFile(name).iter_batches(1024):
-            yield from batch.to_pylist()
-    elif kind in (".json", ".jsonl", ".csv", ".tsv"):
-        with (gzip.open if name.lower().endswith(".gz") else open)(name, "rt", encoding="utf-8-sig") as file:
-            yield from read_table(file) if kind in (".csv", ".tsv") else read_json(file)
-    elif Path(name).is_file():
-        raise ValueError("a file's name must end in .json, .jsonl, .csv or .tsv (each may add .gz), or .parquet")
-    else:
+
+@extended("data")
+class Data:
+    """Rows in, pairs out. Training sees what inference sees: the generation prompt, the reply, one terminator."""
+
+    def __init__(self, args: Args, chat: Chat) -> None:
+        self.args, self.chat, self.limit = args, chat, min(args.max_length, chat.context)
+        self.unused: set[str] = set()
+        self.notes: dict[str, list[int]] = defaultdict(list)  # the rows that were skipped or cut, by reason
+
+    def rows(self, name: str) -> Iterable[Any]:
+        if name.lower().endswith((".json", ".jsonl")):
+            return read_json(name)
         import datasets
 
-        yield from datasets.load_dataset(name, split=split)
+        if name.lower().endswith(".parquet"):
+            return datasets.Dataset.from_parquet(name)
+        is_table = Path(name).is_file() or datasets.load_dataset_builder(name).name == "csv"
+        require(not is_table, f"{name} {NEEDS_ADD_ON}")  # datasets would read a cell of 007 as 7
+        return datasets.load_dataset(name, split=self.args.split)
 
+    def standard(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Alone, a row must be text in one of TRL's shapes, with no other field that could be part of the prompt."""
+        others = "system system_prompt history conversations instruction question context input tools image images"
+        has_chats = isinstance(row.get("chosen"), list) and len(row["chosen"]) > 1
+        odd = row.keys() & {*others.split(), *([] if has_chats else ["messages"])}
+        odd |= {key for key in row if "chosen" not in row and re.search("chosen|preferred", key)}
+        for key in row.keys() & {"prompt", "chosen", "rejected"}:
+            if not is_plain(row[key]) or (key == "prompt" and has_chats and isinstance(row[key], list)):
+                odd.add(key)
+        if odd:
+            raise ValueError(f"what it holds under {sorted(odd)} {NEEDS_ADD_ON}")
+        return row
 
-def read_table(file: Any) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(MAX_ROW)
-    first = next((line for line in file if line.strip()), "")
-    reader = csv.reader(chain([first], file), delimiter=max(",;\t", key=first.count), strict=True)
-    header = next(reader)
-    for row, cells in enumerate(cells for cells in reader if "".join(cells).strip()):
-        if len(cells) != len(header) or len(set(filter(None, header))) < len(list(filter(None, header))):
-            raise ValueError(f"row {row} has {len(cells)} cells under {header}; each needs a name of its own")
-        if any(re.match(r"""\[\s*\{\s*['"](role|content|from)['"]""", cell) for cell in cells):
-            raise ValueError(f"row {row} has a chat flattened into a cell; save chats as JSONL or Parquet")
-        yield dict(zip(header, cells))
+    def render(self, prompt: Messages, replies: Messages) -> tuple[str, list[str]]:
+        """The generation prompt, and each reply as the model would write it. The template is checked, not trusted."""
+        chat, (tail, terminator) = self.chat, self.chat.ending
+        text, written = chat.render(prompt), []
+        holds = all(chat.defuse(turn["content"].strip()) in text for turn in prompt)
+        for reply in replies:
+            content = reply["content"].removesuffix(terminator).removesuffix(chat.tokenizer.eos_token or "")
+            before, _, rest = chat.render([*prompt, reply | {"content": content}], False).partition(text)
+            holds = holds and not before and chat.defuse(content.strip()) in rest and "</think>" not in content
+            written.append(rest.removesuffix(tail) + terminator)
+        if not holds:
+            raise ValueError(f"reasoning, or a template that does more than append each turn, {NEEDS_ADD_ON}")
+        return text, written
 
-
-def as_text(value: Any) -> str:
-    if isinstance(value, list):
-        if any(not isinstance(part, dict) or part.get("type") != "text" for part in value):
-            raise Skip("a content part is not text")
-        return "".join(as_text(part.get("text")) for part in value)
-    if isinstance(value, dict | bytes):
-        raise ValueError(f"found {str(value)[:80]} in place of text")
-    return "" if value is None else str(value)
-
-
-def as_messages(value: Any, role: str) -> Messages:
-    """A list of turns in OpenAI's or ShareGPT's form, one such turn, or bare text said by `role`."""
-    messages = []
-    for turn in value if isinstance(value, list) else [value]:
-        turn = turn if isinstance(turn, dict) else {"role": role, "content": turn}
-        speaker = str(turn.get("role") or turn.get("from")).lower()
-        speaker = {"human": "user", "gpt": "assistant"}.get(speaker, speaker)
-        if speaker not in ("system", "user", "assistant"):
-            raise Skip(f"the role '{speaker}' is not supported")
-        for key in ("tool_calls", "function_call", "reasoning_content", "thinking"):
-            if turn.get(key):
-                raise Skip(f"'{key}' is not supported")
-        content = as_text(turn.get("content", turn.get("value")))
-        if content.strip() or speaker != "system":
-            messages.append({"role": speaker, "content": content})
-    return messages
-
-
-def split_transcript(text: str) -> Messages:
-    parts = re.split(r"\n\n(Human|Assistant): ?", "\n\n" + text.lstrip())
-    return as_messages([{"role": role, "content": said} for role, said in zip(parts[1::2], parts[2::2])], "user")
-
-
-def parse_row(row: Any) -> tuple[Messages, list[str]]:
-    """Bring any of the common shapes to one: the turns that both sides share, and the last turn of each."""
-    if not isinstance(row, dict):
-        raise ValueError(f"found {str(row)[:80]}, but {ACCEPTED}")
-    row = {key.strip().lower(): value for key, value in row.items() if value not in (None, "", [])}
-    for key in ("tools", "images", "image"):
-        if key in row:
-            raise Skip(f"'{key}' is not supported")
-    asked = [row[key] for key in ("instruction", "prompt", "question", "context", "input") if key in row]
-    turns = [value for value in (row.get("conversations"), *asked, row.get("messages")) if isinstance(value, list)]
-    question = "" if turns else "\n\n".join(dict.fromkeys(map(as_text, asked)))
-    if re.match(r"\s*Human:.*\n\nAssistant: ?$", question, re.DOTALL):
-        prompt = split_transcript(question)[:-1]
-    else:
-        prompt = as_messages(turns[0] if turns else question or [], "user")
-    history = [as_messages(said, role)[0] for t in row.get("history", []) for said, role in zip(t, ROLES)]
-    chats = []
-    for side in (row[key] for key in ("chosen", "rejected") if key in row):
-        is_transcript = isinstance(side, str) and re.match(r"\n\nHuman:" if prompt else r"\s*Human:", side)
-        chat = split_transcript(side) if is_transcript else as_messages(side, "assistant")
-        if not chat or chat[-1]["role"] != "assistant":
-            raise Skip("a chat does not end with the assistant")
-        is_whole = chat[0]["role"] != "assistant" or all(turn in chat[:-1] for turn in prompt)
-        chats.append(chat if is_whole else history + prompt + chat)
-    if len(chats) == 2 and chats[0][:-1] != chats[1][:-1]:
-        raise Skip("the chats differ before the last turn")
-    if chats:
-        prompt = chats[0][:-1]
-    else:
-        prompt = history + (prompt[:-1] if prompt and prompt[-1]["role"] == "assistant" else prompt)
-    if not any(turn["content"].strip() for turn in prompt):
-        raise Skip("no prompt")
-    system = [turn for turn in as_messages(row.get("system"), "system") if turn not in prompt]
-    return system + prompt, [chat[-1]["content"] for chat in chats if chat[-1]["content"].strip()]
-
-
-class Source:
-    """The examples in --dataset, and a tally of the rows that were skipped or cut."""
-
-    def __init__(self, args: Args) -> None:
-        self.args, self.digest, self.first = args, hashlib.sha256(), ""
-        self.notes: dict[str, list[int]] = defaultdict(list)
-
-    def __iter__(self) -> Iterator[Example]:
+    def read(self) -> Iterator[Example]:
         name = self.args.dataset
         with blame(name):
-            for number, row in enumerate(islice(read_rows(name, self.args.split), self.args.max_samples)):
-                self.first = self.first or f"row 0 has the columns {list(row) if isinstance(row, dict) else []}"
+            rows = islice(demo_rows() if name == "demo" else self.rows(name), self.args.max_samples)
+            for number, row in enumerate(progress(rows, "read", unit=" rows", delay=2)):
                 with blame(f"{name}, row {number}"):
                     try:
-                        prompt, replies = parse_row(row)
-                        text = "\0".join([*chain(*(turn.values() for turn in prompt)), "", *replies])
-                        require(len(text) <= MAX_ROW, f"{name}, row {number}: over {MAX_ROW:,} characters")
-                        self.digest.update(f"{number} {text}".encode())
-                    except (Skip, UnicodeEncodeError) as skip:
-                        self.notes[f"skipped, {skip if isinstance(skip, Skip) else 'broken Unicode'}"].append(number)
-                        continue
-                yield Example(number, prompt, replies)
+                        yield self.example(number, row if isinstance(row, dict) else {"prompt": row})
+                    except Skip as skip:
+                        self.notes[f"skipped, {skip}"].append(number)
 
-    def render(self, example: Example, chat: Chat) -> list[str]:
-        """The text of the prompt, then of the whole chat with each reply."""
-        with blame(f"{self.args.dataset}, row {example.row}: the model's chat template"):
-            texts = [chat.render(example.prompt), *(chat.render_reply(example.prompt, r) for r in example.replies)]
-            shown = texts[0].replace(chat.BREAK, "")
-            if any(turn["role"] == "system" and turn["content"].strip() not in shown for turn in example.prompt):
-                raise ValueError("it drops the system turn")
-        return texts
+    def example(self, number: int, columns: dict[str, Any]) -> Example:
+        row = {key.strip().lower(): value for key, value in columns.items() if value not in (None, "", [])}
+        row = self.standard(row)
+        self.unused |= row.keys() - {"prompt", "chosen", "rejected"}
+        prompt, replies = split_row(row)
+        return Example(number, columns, prompt, *self.render(prompt, replies))
 
-    def tokenize(self, examples: Iterable[Example], chat: Chat) -> list[Pair]:
-        pairs, limit = [], min(self.args.max_length, chat.context)
-        for chunk in chunks(progress(examples, "tokenize", unit=" rows", delay=2, leave=False), 256):
-            texts = [self.render(example, chat) for example in chunk]
-            ids = iter(chat.encode(list(chain(*texts))))
-            for example, own in zip(chunk, texts):
-                prompt, *wholes = islice(ids, len(own))
-                if len(wholes) < 2:
-                    self.notes["skipped, a reply is missing or empty"].append(example.row)
-                    continue
-                # Tokens merge across the seam, so the prompt is what all three encodings start with.
-                columns = zip(prompt, wholes[0][:-1], wholes[1][:-1])
-                shared = len(list(takewhile(lambda ids: ids[0] == ids[1] == ids[2], columns)))
-                if not shared:
-                    self.notes["skipped, no token of the prompt stands apart from the reply"].append(example.row)
-                    continue
-                longest = max(map(len, wholes))
-                prompt = chat.cut(prompt[:shared], max(limit - (longest - shared), limit // 2))
-                chosen, rejected = (array("i", whole[shared : shared + limit - len(prompt)]) for whole in wholes)
-                if chosen == rejected:
-                    self.notes[f"skipped, identical replies{' once cut' * (longest > limit)}"].append(example.row)
-                    continue
-                if longest > limit:
-                    self.notes[f"cut to {limit} tokens"].append(example.row)
-                pairs.append(Pair(example.row, preview(example.prompt), array("i", prompt), (chosen, rejected)))
-        return pairs
+    def reply_ids(self, prompt: str, reply: str) -> list[int]:
+        start, ids = self.chat.encode(prompt[-32:]), self.chat.encode(prompt[-32:] + reply)
+        if ids[: len(start)] != start:  # a token merged across the seam; with a noncharacter, none can
+            start, ids = self.chat.encode("\ufdd1"), self.chat.encode("\ufdd1" + reply)
+        return ids[len(start) :]
+
+    def tokenize(self, examples: Iterable[Example]) -> Iterator[Pair]:
+        for example in examples:
+            if len(set(example.replies)) < 2:
+                reason = "identical replies" if len(example.replies) == 2 else "a reply is missing or empty"
+                self.notes[f"skipped, {reason}"].append(example.row)
+                continue
+            whole, replies = self.chat.encode(example.text), [self.reply_ids(example.text, r) for r in example.replies]
+            longest = max(map(len, replies))
+            prompt = array("i", self.chat.cut(whole, max(self.limit - longest, self.limit // 2)))
+            chosen, rejected = (array("i", reply[: self.limit - len(prompt)]) for reply in replies)
+            if chosen == rejected:
+                self.notes["skipped, identical replies once cut"].append(example.row)
+                continue
+            if len(prompt) < len(whole):
+                self.notes[f"cut to {self.limit} tokens: the prompt lost its start"].append(example.row)
+            if len(prompt) + longest > self.limit:
+                self.notes[f"cut to {self.limit} tokens: a reply lost its end"].append(example.row)
+            yield Pair(
+                prompt, chosen, rejected, row=example.row, preview=preview(example.prompt), group=hash(example.text)
+            )
+
+    def hold_out(self, pairs: list[Pair]) -> list[Pair]:
+        groups = list(dict.fromkeys(pair.group for pair in pairs))
+        held = set(groups[: min(round(self.args.val_fraction * len(groups)), len(groups) - 1)])
+        return [pair for pair in pairs if pair.group in held]
+
+    def divide(self, examples: Iterable[Example]) -> None:
+        """Training pairs, --flip-rate of them with the wrong label, and held-out pairs. No prompt is in both."""
+        rng, pairs = random.Random(self.args.seed), list(self.tokenize(examples))
+        pairs = rng.sample(pairs, len(pairs))
+        self.held_out = self.hold_out(pairs)
+        self.held_groups = {pair.group for pair in self.held_out}
+        self.train = [pair for pair in pairs if pair.group not in self.held_groups]
+        for pair in rng.sample(self.train, round(self.args.flip_rate * len(self.train))):
+            pair.chosen, pair.rejected, pair.flipped = pair.rejected, pair.chosen, True
 
     def report(self, usable: int, what: str) -> None:
         if self.args.dataset == "demo":
             say("This is DEMO DATA: made-up reviews in which the glad one wins. Train on your own with --dataset.")
-        say(f"{self.args.dataset}: {usable} {what}")
+        say(f"{self.args.dataset}: {usable} {what}; unused columns: {', '.join(sorted(self.unused)) or 'none'}")
         for note, rows in self.notes.items():
             say(f"  {len(rows)} {note} (row {', '.join(map(str, rows[:8]))}{', ...' * (len(rows) > 8)})")
-        require(usable, f"{self.args.dataset} has no usable rows: {self.first or 'it is empty'}, and {ACCEPTED}")
+        require(usable, f"{self.args.dataset} has no usable rows: {self.advice()}")
+
+    def advice(self) -> str:
+        return f"any shape but prompt, chosen and rejected {NEEDS_ADD_ON}"
 
 
 def preview(prompt: Messages) -> str:
-    return next((turn["content"] for turn in prompt if turn["role"] == "user"), prompt[0]["content"])[:120]
+    return next(turn["content"] for turn in prompt if turn["role"] == "user")[:120]
 
 
-def split_and_flip(pairs: list[Pair], args: Args) -> tuple[list[Pair], list[Pair]]:
-    """Training pairs, --flip-rate of them with the wrong label, and held-out pairs, all with the right one."""
-    rng = random.Random(args.seed)
-    pairs = rng.sample(pairs, len(pairs))
-    held = min(round(args.val_fraction * len(pairs)), max(len(pairs) - 1, 0))
-    for pair in rng.sample(pairs[held:], round(args.flip_rate * (len(pairs) - held))):
-        pair.replies, pair.flipped = pair.replies[::-1], True
-    return pairs[held:], pairs[:held]
-
-
-# --- end data ---
-
-
-# --- begin loading (owner: offline_dpo_cov.py) ---
-def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
-    gpu = torch.cuda.is_available()
-    bf16 = dtype == "bf16" or (dtype == "auto" and gpu and torch.cuda.is_bf16_supported(including_emulation=False))
-    device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-    return device, torch.bfloat16 if bf16 else torch.float32
-
-
-def load_model(name: str, chat: Chat, device: torch.device, dtype: torch.dtype, head: str = "CausalLM") -> Any:
-    """The model with its adapter, if it is one. It stays in eval mode: dropout would blur the log-ratios."""
-    import peft
-    import transformers as hf
-
-    gc.collect()  # an earlier model may still hold its memory
-    hf.utils.logging.disable_progress_bar()
-    with blame(f"cannot load {name}"):
-        base = str(Path(chat.base).resolve()) if Path(chat.base).is_dir() else chat.base  # an adapter saves this path
-        options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": False, "output_loading_info": True}
-        if getattr(chat.config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
-        model, info = getattr(hf, f"AutoModelFor{head}").from_pretrained(base, **options)
-        require(not info["missing_keys"], f"{name} is no {head} model: it lacks {sorted(info['missing_keys'])[:3]}")
-        if chat.is_adapter:
-            model = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
-            require(not model.active_peft_config.is_prompt_learning, f"{name}: prompt tuning is not supported")
-            model.active_peft_config.base_model_name_or_path = base
-    return model.eval()
-
-
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear, but through oneDNN for fp32 on a CPU, where torch's default library runs AMD chips at half speed."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
-
-
-class Linear(torch.autograd.Function):
-    """x W' + bias + (x A') B' for rows x. LoRA's share is added in place, forward and backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
-        low = None if a is None else matmul(x, a)
-        ctx.save_for_backward(x, weight, a, b, low)
-        out = matmul(x, weight, bias)
-        return out if low is None or b is None else out.addmm_(low, b.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        to_x = matmul(grad, weight.T)
-        to_weight = grad.T @ x if ctx.needs_input_grad[1] else None
-        to_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        if a is None:
-            return to_x, to_weight, to_bias, None, None
-        to_low = matmul(grad, b.T)
-        return to_x.addmm_(to_low, a), to_weight, to_bias, to_low.T @ x, (low.T @ grad).T
-
-
-def speed_up(model: Any, dtype: torch.dtype) -> Any:
-    """Route the model's plain and plain-LoRA linear layers through Linear, which computes in `dtype`."""
-    from peft.tuners import lora
-    from transformers.pytorch_utils import Conv1D
-
-    def forward(layer: Any, adapter: Any, x: Tensor) -> Tensor:
-        weight, a, b = layer.weight.T if type(layer) is Conv1D else layer.weight, None, None
-        if adapter:
-            a, b = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight * adapter.scaling["default"]
-        inputs = (t if t is None else t.to(dtype) for t in (x.reshape(-1, x.shape[-1]), weight, layer.bias, a, b))
-        return Linear.apply(*inputs).view(*x.shape[:-1], len(weight))
-
-    for module in model.modules():
-        is_lora = type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values())
-        layer = module.base_layer if is_lora else module
-        if type(layer) in (torch.nn.Linear, Conv1D):
-            module.forward = partial(forward, layer, module if is_lora else None)
-    return model
-
-
-# --- end loading ---
-
-
-# --- begin policy (owner: offline_dpo_cov.py) ---
-def packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, layout: list[int], **options: Any
-) -> tuple[Tensor, None]:
-    """Attention over a row of (prompt, chosen, rejected) spans: a reply sees its own prompt and itself."""
-    window, cap, scale = (options.get(name) for name in ("sliding_window", "softcap", "scaling"))
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        n, before = k.shape[2], k.shape[2] - q.shape[2]  # the queries are the last of the keys
-        if not before and not cap and (not window or n <= window):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        seen = q.new_ones(n - before, n, dtype=torch.bool).tril(before).triu(before + 1 - (window or n))
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if not cap:
-            return F.scaled_dot_product_attention(q, k, v, seen, scale=scale)
-        scores = cap * torch.tanh(q @ k.mT * (scale or q.shape[-1] ** -0.5) / cap)
-        return scores.masked_fill(~seen, -math.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-
-    out = []
-    for prompt, chosen, rejected in chunks(zip(*(x.split(layout, 2) for x in (query, key, value))), 3):
-        out.append(attend(*(torch.cat(spans, 2) for spans in zip(prompt, chosen))))
-        (q, k, v), n = (torch.cat(spans, 2) for spans in zip(prompt, rejected)), rejected[0].shape[2]
-        # The prompt's outputs are known by now, but after a short one the causal kernel still beats a mask.
-        out.append(attend(q if 2 * prompt[0].shape[2] < n else rejected[0], k, v)[:, :, -n:])
-    return torch.cat([part.transpose(1, 2) for part in out], 1), None
-
-
-class Policy:
-    """The language model under training, and the log-probs that it gives to the two replies of each pair."""
-
-    def __init__(self, args: Args, chat: Chat) -> None:
-        import peft
-        import transformers as hf
-
-        self.device, self.dtype = pick_device(args.dtype)
-        self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
-        torch.manual_seed(args.seed)
-        model = load_model(args.model, chat, self.device, self.dtype if args.lora_rank else torch.float32)
-        if not args.lora_rank:
-            model = (model.merge_and_unload() if chat.is_adapter else model).requires_grad_()
-        elif not chat.is_adapter:
-            transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2
-            shape: dict[str, Any] = {"r": args.lora_rank, "lora_alpha": args.lora_rank, "fan_in_fan_out": transposed}
-            config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **shape)
-            model = peft.get_peft_model(model, config)
-        self.model, self.lm = model.eval(), model.get_base_model() if args.lora_rank else model
-        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        for weight in self.weights:
-            weight.data = weight.data.float()  # in bf16, small updates would round away
-        speed_up(model, self.dtype)
-        for layer in model.modules():
-            if args.gradient_checkpointing and isinstance(layer, hf.modeling_layers.GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        hf.AttentionInterface.register("packed", packed_attention)
-        self.config, self.own_attention = self.lm.config.get_text_config(), self.lm.config._attn_implementation
-        objection = self.check_fast_path(min(args.max_length, chat.context))
-        self.logps = self.plain_logps if objection else self.fast_logps
-        path = f"plain path, since {objection}" if objection else "fast path"
-        count = sum(map(torch.numel, self.weights))
-        say(f"{args.model}: training {count:,} weights on {self.device} in {self.dtype}, {path}")
-
-    def plain(self) -> Any:
-        """The model, ready for an ordinary forward pass."""
-        self.config._attn_implementation = self.own_attention
-        return self.model
-
-    def plain_logps(self, pairs: list[Pair]) -> Tensor:
-        """[pairs, 2], one sequence at a time. This is the definition, which fast_logps must reproduce."""
-        sums = []
-        for pair in pairs:
-            for reply in pair.replies:
-                ids = torch.tensor([[*pair.prompt, *reply]], device=self.device)
-                with self.autocast():
-                    logits = self.plain()(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(reply)).logits
-                sums.append(-F.cross_entropy(logits[0, -len(reply) :].float(), ids[0, -len(reply) :], reduction="sum"))
-        return torch.stack(sums).view(-1, 2)
-
-    def fast_logps(self, pairs: list[Pair]) -> Tensor:
-        """[pairs, 2], from one row of prompt, chosen, rejected, prompt, ...: no padding, and no prompt twice."""
-        ids: list[int] = []
-        positions: list[int] = []
-        sources: list[int] = []  # for each reply token, the place in the row that predicts it
-        for pair in pairs:
-            ids += pair.prompt
-            positions += range(len(pair.prompt))
-            prompt_end = len(ids) - 1
-            for reply in pair.replies:
-                sources += [prompt_end, *range(len(ids), len(ids) + len(reply) - 1)]
-                positions += range(len(pair.prompt), len(pair.prompt) + len(reply))
-                ids += reply
-        replies = [reply for pair in pairs for reply in pair.replies]
-        tensor = partial(torch.tensor, device=self.device)
-        self.config._attn_implementation = "packed"  # and so it stays, for a backward pass that recomputes
-        row = {"input_ids": tensor([ids]), "position_ids": tensor([positions]), "use_cache": False}
-        with self.autocast():
-            hidden = self.lm.base_model(**row, layout=[n for pair in pairs for n in pair.lengths])[0][
-                0, tensor(sources)
-            ]
-            size = max(1, 2 ** (23 if hidden.is_cpu else 27) // self.config.vocab_size)  # logits held at once
-            tokens = torch.cat(
-                list(map(self.token_logps, hidden.split(size), tensor(list(chain(*replies))).split(size)))
-            )
-        return torch.stack([span.sum() for span in tokens.split(list(map(len, replies)))]).view(-1, 2)
-
-    def token_logps(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probs of a few tokens. Their logits are not kept for the backward pass."""
-        head, config = self.lm.get_output_embeddings(), self.config
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        cap = getattr(config, "final_logit_softcapping", None)
-
-        def score(hidden: Tensor) -> Tensor:
-            logits = head(hidden * scale).float()
-            return -F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="none")
-
-        if not hidden.requires_grad:
-            return score(hidden)
-        if any(weight.requires_grad for weight in head.parameters()):
-            return checkpoint(score, hidden, use_reentrant=False)
-        # Under a frozen head a log-prob depends on one hidden state alone: take its slope now, and keep just that.
-        logps = score(leaf := hidden.detach().requires_grad_())
-        (slope,) = torch.autograd.grad(logps.sum(), leaf)
-        return logps.detach() + ((hidden - hidden.detach()) * slope).sum(-1)
-
-    def check_fast_path(self, limit: int) -> str:
-        """Why the fast path is wrong for this model, or '' if it agrees with the plain one."""
-        rng = random.Random(0)
-        windows = (
-            getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")
+def is_plain(value: Any) -> bool:
+    """Whether a field is turns of text, or text that is no transcript, no chat as JSON and no template's output."""
+    if not isinstance(value, list):
+        return isinstance(value, str) and not re.match(
+            r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||.*\[INST)", value
         )
-        reach = max((2 * window for window in windows if window and window < limit), default=0)
-
-        def probe(*lengths: int) -> Pair:
-            prompt, chosen, rejected = (rng.choices(range(self.config.vocab_size), k=n) for n in lengths)
-            return Pair(0, "", prompt, (chosen, rejected))
-
-        reply = min(4, limit // 2)
-        pairs = [probe(min(max(reach, 8), limit - reply), reply, reply), probe(1, reply, 1)]
-        embedded: list[Tensor] = []
-        hook = self.lm.get_input_embeddings().register_forward_hook(lambda *io: embedded.append(io[2].requires_grad_()))
-        try:
-            fast = self.fast_logps(pairs)
-            # Rounding could hide a small leak, but the last reply's gradient to other spans must be exactly 0.
-            if torch.autograd.grad(fast[1, 1], embedded[0])[0][0, : sum(pairs[0].lengths)].any():
-                return "its layers carry state from one packed sequence to the next"
-        except Exception as error:
-            return f"packed rows raise {type(error).__name__}"
-        finally:
-            hook.remove()
-        with torch.no_grad():
-            plain = self.plain_logps(pairs)
-        gap = ((fast - plain).norm() / plain.norm()).item()
-        return "" if gap < (2e-5 if self.dtype == torch.float32 else 2e-2) else f"packed rows are off by {gap:.3%}"
+    is_turns = all(isinstance(turn, dict) and turn.keys() == {"role", "content"} for turn in value)
+    return is_turns and all(t["role"] in ("system", "user", "assistant") and type(t["content"]) is str for t in value)
 
 
-# --- end policy ---
+def split_row(row: dict[str, Any]) -> tuple[Messages, Messages]:
+    """The turns that both sides of a standard row share, and the last turn of each."""
 
+    def as_turns(key: str, role: str) -> Messages:
+        turns = [{"role": role, "content": row[key]}] if isinstance(row.get(key), str) else row.get(key, [])
+        return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
 
-# --- begin training (owner: offline_dpo_cov.py) ---
-def my_share(items: list[Any], costs: list[int]) -> list[Any]:
-    """This process's items, costliest first, when each in turn goes to the process with the least work."""
-    rank, loads = (dist.get_rank(), [0] * dist.get_world_size()) if dist.is_initialized() else (0, [0])
-    mine = []
-    for cost, item in sorted(zip(costs, items), key=lambda entry: -entry[0]):
-        idlest = loads.index(min(loads))
-        loads[idlest] += cost
-        mine += [item] * (idlest == rank)
-    return mine
-
-
-def gather(value: Any) -> list[Any]:
-    """The value that each process holds."""
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if dist.is_initialized():
-        dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def run_folder(args: Args, script: str) -> Iterator[Path]:
-    """Join the other processes under torchrun, and hold a run folder that is new or is being resumed."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group(timeout=timedelta(days=1))  # one process may wait long for another's judge
-    folder = gather(args.output_dir or Path(f"runs/{script}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"))[0]
-    with ExitStack() as stack:
-        if is_main():
-            with blame(f"cannot use {folder}"):
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        taken = [name for name in ("args.json", "metrics.jsonl", "pairs.jsonl", "model") if (folder / name).exists()]
-        message = f"{folder} already holds {', '.join(taken)}: add --resume, or choose another --output-dir"
-        require(not taken or (args.resume and "args.json" in taken), message)
-        try:
-            yield folder
-        finally:
-            if is_main() and not args.output_dir and not (folder / "args.json").exists():
-                shutil.rmtree(folder)  # a refused run leaves nothing behind
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def describe(args: Args, source: Source, folder: Path) -> dict[str, Any]:
-    """The content of args.json. If the run has begun, whatever sets its result must be as it was."""
-    record = json.loads(json.dumps(asdict(args), default=str)) | {"data_sha256": source.digest.hexdigest()}
-    if (folder / "args.json").exists():
-        with blame(folder / "args.json"):
-            saved = json.loads((folder / "args.json").read_text("utf-8"))
-        free = ("resume", "output_dir", "save_every", "track", "pack_tokens", "gradient_checkpointing")
-        changed = [f"{key} was {saved.get(key)}" for key in record if key not in free and record[key] != saved.get(key)]
-        require(not changed, f"cannot resume {folder} with other flags or data: {', '.join(changed)}")
-    versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
-    return record | {"versions": versions, "format_version": 1}
+    prompt, sides = as_turns("prompt", "user"), [as_turns(key, "assistant") for key in ("chosen", "rejected")]
+    chats = [side if len(side) > 1 else prompt + side for side in sides if side]
+    if any(chat[-1]["role"] != "assistant" for chat in chats):
+        raise Skip("a chat does not end with the assistant")
+    if any(chat[:-1] != chats[0][:-1] for chat in chats):
+        raise Skip("the chats differ before the last turn")
+    turns = chats[0] if chats else prompt
+    if not any(turn["content"].strip() for turn in turns if turn["role"] == "user"):
+        raise Skip("no prompt")
+    replies = [chat[-1] for chat in chats if chat[-1]["content"].strip() or "tool_calls" in chat[-1]]
+    return turns[:-1] if turns[-1]["role"] == "assistant" else turns, replies
 
 
 def write_lines(path: Path, records: Iterable[Any]) -> None:
@@ -845,214 +700,150 @@ def write_lines(path: Path, records: Iterable[Any]) -> None:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def shuffled_batches(pairs: list[Pair], args: Args) -> list[list[Pair]]:
-    rng = random.Random(f"order {args.seed}")
-    return [batch for _ in range(args.epochs) for batch in chunks(rng.sample(pairs, len(pairs)), args.batch_size)]
+@extended("run")
+class Run:
+    """The run folder: args.json, the log, the checkpoint and the results. Only the main process writes."""
 
+    FILES = "args.json metrics.jsonl checkpoint.pt pairs.jsonl model samples.jsonl iteration* cache events.out.*"
+    MAY_CHANGE = "output_dir resume save_every track pack_tokens gradient_checkpointing versions model dataset"
 
-class Trainer:
-    """Minimizes dpo_cov_loss over batches of pairs, and keeps the run folder's logs and checkpoint."""
+    def __init__(self, args: Args, script: str) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # under torchrun; one process may wait long for another's judge
+            if torch.cuda.is_available():
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(days=1))
+        default = Path(f"runs/{script}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+        self.args, self.folder = args, gather(args.output_dir or default)[0]
+        found = sorted(path.name for pattern in self.FILES.split() for path in self.folder.glob(pattern))
+        way_out = "add --resume, or choose another --output-dir" if "args.json" in found else "choose another folder"
+        require(not found or (args.resume and "args.json" in found), f"{self.folder} already holds {found}: {way_out}")
+        is_trained = "pairs.jsonl" in found or read_log(self.folder / "metrics.jsonl")
+        require("checkpoint.pt" in found or not is_trained, f"{self.folder} was trained, and has no checkpoint.pt left")
+        with blame(self.folder / "args.json"):
+            self.saved = json.loads((self.folder / "args.json").read_bytes()) if found else {}
 
-    def __init__(self, policy: Policy, args: Args, folder: Path, record: dict[str, Any]) -> None:
+    def __enter__(self) -> Self:
+        self.lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        with blame(f"cannot use {self.folder}"):
+            if is_main():
+                self.lock.acquire()  # which also makes the folder
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self.lock.release()
+        if dist.is_initialized() and not error:
+            dist.destroy_process_group()
+
+    def start(self, policy: Policy, data: Data, samples: Iterable[Pair] = (), prompts: Any = None) -> None:
+        """Write args.json, or go on from the checkpoint. Nothing is written until the run is known to be the same."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self.policy, self.args, self.folder, self.step = policy, args, folder, 0
-        self.ref_logps: dict[tuple[str, int], list[float]] = {}  # all that is kept of the reference
-        self.last_seen: dict[tuple[str, int], tuple[float, float]] = {}  # z and xi
-        # All gradients are views of one vector, which is summed over processes and clipped in a single call.
-        self.gradient = torch.zeros(sum(map(torch.numel, policy.weights)), device=policy.device)
-        for weight, part in zip(policy.weights, self.gradient.split(list(map(torch.numel, policy.weights)))):
-            weight.grad = part.view_as(weight)
-        lr = args.lr or (1e-4 if args.lora_rank else 1e-6)
-        self.optimizer = torch.optim.AdamW(policy.weights, lr, weight_decay=0, fused=True)
-        if (folder / "checkpoint.pt").exists():
-            with blame(folder / "checkpoint.pt"), torch.no_grad():
-                state = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
-                self.step, self.ref_logps, self.last_seen = state["step"], state["ref_logps"], state["last_seen"]
-                self.optimizer.load_state_dict(state["optimizer"])
-                for weight, saved in zip(policy.weights, state["weights"], strict=True):
-                    weight.copy_(saved)
-            say(f"Resuming after step {self.step}")
-        gather(None)  # no process may write until all have read
-        if is_main():
-            if not (folder / "args.json").exists():
-                write_lines(folder / "args.json", [record])
-            with (folder / "metrics.jsonl").open("a+b") as log:  # drop the steps that the checkpoint has not seen
-                log.seek(0)
-                log.truncate(sum(map(len, islice(log, self.step))))
-            if args.track:
-                import wandb
-
-                wandb.init(project="dpo-cov", name=folder.name, config=record, sync_tensorboard=True)
-            self.board = SummaryWriter(str(folder), purge_step=self.step + 1)
-
-    def loss(self, logp: Tensor, pairs: list[Pair]) -> tuple[Tensor, dict[str, Tensor]]:
-        ref_logp = logp.new_tensor([self.ref_logps[pair.key] for pair in pairs])
-        length = logp.new_tensor([pair.lengths[1:] for pair in pairs])
-        anchor = logp.new_tensor([pair.anchor for pair in pairs])
-        args = self.args
-        loss, parts = dpo_cov_loss(logp, ref_logp, length, args.beta, args.lam, args.eta, args.omega, anchor)
-        return loss, parts | {"reward": args.beta * (logp - ref_logp)}
-
-    def score(self, batch: list[Pair], backward: bool = False) -> Tensor:
-        """The batch's log-probs, worked out in packs; with `backward`, also this process's part of the gradient."""
-        sizes = [sum(pair.lengths) for pair in batch]
-        budget = self.args.pack_tokens or (1024 if self.gradient.is_cpu else 4096)
-        packs: list[list[int]] = []
-        for i in my_share(list(range(len(batch))), sizes):
-            roomy = next((pack for pack in packs if sum(sizes[j] for j in pack) + sizes[i] <= budget), None)
-            if roomy is None:
-                packs.append(roomy := [])
-            roomy.append(i)
-        logps = self.gradient.new_zeros(len(batch), 2)
-        for pack in packs:
-            pairs = [batch[i] for i in pack]
-            with torch.set_grad_enabled(backward):
-                logp = self.policy.logps(pairs)
-            if backward:
-                (self.loss(logp, pairs)[0].sum() / len(batch)).backward()
-            logps[pack] = logp.detach()
+        self.policy, self.data, self.pairs = policy, data, [*data.train, *data.held_out, *samples]
+        digest = hashlib.sha256(json.dumps([prompts, len(data.held_out)]).encode())
+        for pair in data.train + data.held_out:
+            digest.update(repr([pair.row, bytes(pair.prompt), bytes(pair.chosen), bytes(pair.rejected)]).encode())
+        self.record = json.loads(json.dumps(asdict(self.args), default=str)) | {"format_version": 2}
+        self.record |= {"tokens_and_split_sha256": digest.hexdigest(), "reference_sha256": policy.reference_sha256}
+        self.record["versions"] = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+        if self.saved:
+            self.require_same(self.saved)
+        if (self.folder / "checkpoint.pt").exists():
+            with blame(self.folder / "checkpoint.pt", Exception):
+                self.load_state(torch.load(self.folder / "checkpoint.pt", "cpu", weights_only=True))
+            say(f"Resuming after step {policy.step}")
+        self.lines = [line for line in read_log(self.folder / "metrics.jsonl") if line["step"] <= policy.step]
         if dist.is_initialized():
-            dist.all_reduce(logps)
-        return logps.cpu()
+            dist.barrier()  # no process may write until all have read
+        if not self.saved:
+            write_lines(self.folder / "args.json", [self.record])
+        write_lines(self.folder / "metrics.jsonl", self.lines)
+        if is_main() and self.args.track:
+            import wandb
 
-    def score_reference(self, batches: list[list[Pair]]) -> None:
-        """Note the reference's log-probs, once per pair; the policy's weights must be the reference's just now.
+            wandb.init(project="dpo-cov", name=self.folder.name, config=self.record, sync_tensorboard=True)
+        self.board: Any = SummaryWriter(str(self.folder), purge_step=policy.step + 1) if is_main() else None
 
-        Scoring in the batches of training makes even the rounding agree, so the first log-ratios are 0.
-        """
-        new, seen = [], set(self.ref_logps)
-        for batch in batches:
-            new.append([pair for pair in batch if pair.key not in seen])
-            seen.update(pair.key for pair in batch)
-        for batch in progress([batch for batch in new if batch], "reference", leave=False):
-            self.ref_logps.update(zip((pair.key for pair in batch), self.score(batch).tolist()))
+    def require_same(self, saved: dict[str, Any]) -> None:
+        """--model and --dataset may be spelled anew, since what they hold is hashed."""
+        require(saved.keys() == self.record.keys(), f"a run of the add-on, or of release 0.1.0, {NEEDS_ADD_ON}")
+        for key in sorted(self.record.keys() - set(self.MAY_CHANGE.split()), key=lambda key: "sha256" in key):
+            require(saved[key] == self.record[key], f"cannot resume {self.folder}: {key} has changed from {saved[key]}")
 
-    def measure(self, logp: Tensor, pairs: list[Pair]) -> dict[str, float]:
-        loss, parts = self.loss(logp, pairs)
-        chosen, rejected = parts["reward"].unbind(1)
-        values = {"loss": loss} | {f"loss/{name}": parts[name] for name in ("preference", "noise", "regularizer")}
-        values |= {"rewards/chosen": chosen, "rewards/rejected": rejected, "rewards/margins": chosen - rejected}
-        values |= {"rewards/accuracies": chosen > rejected, "logps/chosen": logp[:, 0], "logps/rejected": logp[:, 1]}
-        return {name: value.float().mean().item() for name, value in (values | {"xi_share": parts["xi"] > 0}).items()}
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"step": self.policy.step, "optimizer": self.policy.optimizer.state_dict()}
+        state["weights"] = [weight.detach() for weight in self.policy.weights]
+        state["ref_logps"] = {(pair.source, pair.row): pair.ref_logp for pair in self.pairs}
+        return state | {"last_seen": {(pair.source, pair.row): pair.last_seen for pair in self.pairs}}
 
-    def update(self, batch: list[Pair]) -> dict[str, float]:
-        """One optimizer step."""
-        start = time.perf_counter()
-        self.gradient.zero_()
-        logp = self.score(batch, backward=True)
-        if dist.is_initialized():
-            dist.all_reduce(self.gradient)
-        metrics, norm = self.measure(logp, batch), self.gradient.norm().item()
-        message = f"the loss or its gradient is not finite at step {self.step + 1}; the last checkpoint is kept"
-        require(math.isfinite(metrics["loss"] + norm), message)
-        self.gradient /= max(norm, 1.0)
-        self.optimizer.step()
-        self.step += 1
-        parts = self.loss(logp, batch)[1]
-        for pair, z, xi in zip(batch, parts["z"].tolist(), parts["xi"].tolist()):
-            self.last_seen[pair.key] = z, xi
-        speed = sum(sum(pair.lengths) for pair in batch) / (time.perf_counter() - start)
-        return metrics | {"grad_norm": norm, "tokens_per_second": speed}
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.policy.step = state["step"]
+        self.policy.optimizer.load_state_dict(state["optimizer"])
+        for weight, saved in zip(self.policy.weights, state["weights"], strict=True):
+            weight.detach().copy_(saved)
+        for pair in self.pairs:
+            pair.ref_logp = state["ref_logps"].get((pair.source, pair.row), ())
+            pair.last_seen = state["last_seen"].get((pair.source, pair.row), (0.0, 0.0))
 
-    def train(self, batches: list[list[Pair]], held_out: list[list[Pair]], first_step: int = 0) -> None:
-        """Take a step for each batch that the checkpoint has not seen, and score the held-out pairs each epoch."""
-        done = self.step - first_step
-        if done == 0:
-            self.save_checkpoint()  # for the reference's log-probs
-        for batch in (bar := progress(batches[done:], "train", initial=min(done, len(batches)), total=len(batches))):
-            metrics, done = self.update(batch), done + 1
-            if held_out and done % (len(batches) // self.args.epochs) == 0:
-                figures = self.measure(torch.cat([self.score(pairs) for pairs in held_out]), list(chain(*held_out)))
-                metrics |= {f"eval/{name}": value for name, value in figures.items()}
-            bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            if is_main():
-                with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
-                    log.write(json.dumps({"step": self.step} | metrics) + "\n")
-                for name, value in metrics.items():
-                    self.board.add_scalar(name, value, self.step)
-            if self.step % self.args.save_every == 0 or done == len(batches):
-                self.save_checkpoint()
-
-    def save_checkpoint(self) -> None:
+    def between_batches(self, save: bool) -> None:
+        if not save:
+            return
+        is_sound = self.policy.score([min(self.pairs, key=tokens)]).isfinite().all()  # no later step may notice
+        require(is_sound, f"the log-probs are not finite after step {self.policy.step}; the last checkpoint is kept")
+        state = self.state()
         if is_main():
             self.board.flush()
-            state = {"step": self.step, "ref_logps": self.ref_logps, "last_seen": self.last_seen}
-            state |= {"weights": [w.detach() for w in self.policy.weights], "optimizer": self.optimizer.state_dict()}
             with atomic(self.folder / "checkpoint.pt") as scratch:
                 torch.save(state, scratch)
 
-    def save_model(self, name: str, chat: Chat) -> None:
+    def score_reference(self, reference: Callable[[list[Pair]], Tensor], batches: list[list[Pair]]) -> None:
+        """Give each pair its ref_logp. In training's own batches even the rounding agrees, so log-ratios start at 0."""
+        for batch in progress(batches, "reference"):
+            if new := [pair for pair in batch if not pair.ref_logp]:
+                for pair, logp in zip(new, reference(new).tolist()):
+                    pair.ref_logp = logp
+        self.between_batches(save=self.policy.step == 0)
+
+    def evaluate(self, pairs: list[Pair]) -> dict[str, float]:
+        self.held_logp = torch.cat([self.policy.score(batch) for batch in chunks(pairs, self.args.batch_size)])
+        return {f"eval/{name}": value for name, value in summarize(self.held_logp, pairs, self.args).items()}
+
+    def log(self, metrics: dict[str, float], is_last: bool) -> None:
+        step = self.policy.step
+        self.lines.append({"step": step} | metrics)
+        if is_main():
+            with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
+                print(json.dumps(self.lines[-1]), file=log)
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
+        self.between_batches(save=is_last or step % self.args.save_every == 0)
+
+    def save_model(self, name: str) -> None:
         if is_main() and not (self.folder / name).exists():
             with atomic(self.folder / name) as scratch:
-                self.policy.plain().save_pretrained(scratch)
-                chat.tokenizer.save_pretrained(scratch)
+                self.policy.model.save_pretrained(scratch)
+                self.data.chat.tokenizer.save_pretrained(scratch)
 
-    def finish(self, pairs: list[Pair], chat: Chat) -> None:
-        """Save the model and pairs.jsonl, the labels that it doubts most first, and say how the run went."""
-        if not is_main():
-            return
-        self.board.close()
-        self.save_model("model", chat)
-        pairs = sorted(pairs, key=lambda pair: self.last_seen[pair.key])
-        write_lines(self.folder / "pairs.jsonl", map(self.pair_record, pairs))
-        flipped = torch.tensor([pair.flipped for pair in pairs]).double()
-        if 0 < flipped.mean() < 1:
-            auroc = (flipped.cumsum(0) @ (1 - flipped)) / (flipped.sum() * (1 - flipped).sum())
-            top = flipped[: math.ceil(len(pairs) / 10)].mean()
-            say(f"Flipped labels: AUROC {auroc:.3f}; {top:.0%} of the most suspect tenth, {flipped.mean():.0%} of all")
-        last = json.loads((self.folder / "metrics.jsonl").read_text("utf-8").splitlines()[-1])
-        if "eval/loss" in last:
-            say(f"Held-out preference accuracy: {last['eval/rewards/accuracies']:.3f}")
+    def finish(self, pairs: list[Pair]) -> None:
+        """Save the model, and pairs.jsonl with the labels that it doubts most first."""
+        self.save_model("model")
+        write_lines(self.folder / "pairs.jsonl", map(pair_record, sorted(pairs, key=lambda pair: pair.last_seen)))
+        if is_main():
+            self.board.close()
+        if self.lines and "eval/loss" in self.lines[-1]:
+            say(f"Held-out preference accuracy: {self.accuracy()}")
 
-    def pair_record(self, pair: Pair) -> dict[str, Any]:
-        return {
-            "row": pair.row,
-            **dict(zip(("margin", "xi"), self.last_seen[pair.key])),
-            "flipped": pair.flipped,
-            **dict(zip(("chosen_tokens", "rejected_tokens"), pair.lengths[1:])),
-            **dict(zip(("ref_logp_chosen", "ref_logp_rejected"), self.ref_logps[pair.key])),
-            "source": pair.source,
-            "prompt": pair.preview,
-        }
+    def accuracy(self) -> str:
+        return f"{self.lines[-1]['eval/rewards/accuracies']:.3f} on {len(self.data.held_out)} pairs"
+
+
+def pair_record(pair: Pair) -> dict[str, Any]:
+    record = {"row": pair.row, "margin": pair.last_seen[0], "xi": pair.last_seen[1], "flipped": pair.flipped}
+    record |= {"chosen_tokens": len(pair.chosen), "rejected_tokens": len(pair.rejected)}
+    record |= {"ref_logp_chosen": pair.ref_logp[0], "ref_logp_rejected": pair.ref_logp[1]}
+    return record | {"source": pair.source, "prompt": pair.preview}
 
 
 # --- end training ---
-
-
-def greedy_reply(policy: Policy, chat: Chat, pair: Pair) -> str:
-    ids = torch.tensor([list(pair.prompt)], device=policy.device)
-    options = {"do_sample": False, "max_new_tokens": min(32, chat.context - ids.shape[1]), "pad_token_id": 0}
-    with policy.autocast():
-        out = policy.plain().generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
-    return chat.tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True)
-
-
-def main(args: Args) -> None:
-    args.check()
-    with run_folder(args, "offline_dpo_cov") as folder:
-        chat, source = Chat(args.model), Source(args)
-        pairs = source.tokenize(source, chat)
-        source.report(len(pairs), "pairs")
-        for name, ids in zip(("prompt", "chosen", "rejected"), (pairs[0].prompt, *pairs[0].replies)):
-            say(f"  row {pairs[0].row}, {name} ({len(ids)} tokens) ends {chat.tokenizer.decode(list(ids[-24:]))!r}")
-        record = describe(args, source, folder)
-        train, held_out = split_and_flip(pairs, args)
-        for pair in pairs:
-            pair.anchor = (1.0, 0.0)  # pessimism: hold up the reply labelled better
-
-        policy = Policy(args, chat)
-        shown = held_out[:2] if args.dataset == "demo" else []
-        before = [greedy_reply(policy, chat, pair) for pair in shown]
-        trainer = Trainer(policy, args, folder, record)
-        batches, held_batches = shuffled_batches(train, args), list(chunks(held_out, args.batch_size))
-        trainer.score_reference(batches + held_batches)
-        trainer.train(batches, held_batches)
-        trainer.finish(train, chat)
-
-        for pair, old in zip(shown, before):
-            say(f"{pair.preview}\n  before: {old!r}\n  after:  {greedy_reply(policy, chat, pair)!r}")
-        say(f"Saved the model in {folder / 'model'}, and the most doubtful labels in {folder / 'pairs.jsonl'}")
 
 
 def cli() -> None:

@@ -1,8 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.11", "transformers>=5.17", "peft>=0.19", "datasets>=4.0", "tyro>=1.0", "tensorboard", "openai>=2.0"
-# ]
+# dependencies = ["torch>=2.11", "transformers>=5.27", "peft>=0.22", "datasets>=4.0", "tyro>=1.0", "tensorboard"]
 # ///
 """Online DPO-COV: sample, judge, train, repeat.
 
@@ -18,8 +16,7 @@ As in the paper's Appendix A, an iteration draws many prompts and mixes in offli
 reference, so the eta term is a mean over the online samples alone. The theorem returns a uniformly drawn iterate;
 here every iterate is kept, the drawn one is named, and model/ is the last. The optimizer is offline_dpo_cov.py's.
 
-Read dpo_cov_loss first, then main, Sampler.collect and as_pair at the end: they are the method. The blocks from
-flags to training are offline_dpo_cov.py's, word for word.
+The file runs alone. With dpo_cov_extras beside it, it reads more data shapes, can ask an endpoint, and is faster.
 
     python online_dpo_cov.py
     python online_dpo_cov.py --dataset my_prompts.jsonl --judge HuggingFaceTB/SmolLM2-360M-Instruct
@@ -27,46 +24,56 @@ flags to training are offline_dpo_cov.py's, word for word.
 
 from __future__ import annotations
 
-import csv
+import asyncio
 import gc
-import gzip
 import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
 import json
 import math
 import os
 import random
 import re
-import shutil
+import runpy
 import sys
 import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
-from functools import cache, partial
-from importlib import metadata, util
-from itertools import chain, islice, takewhile
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from statistics import mean
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, Self
 
 import filelock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import tyro
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
-# transformers, peft, datasets and openai take seconds to import, so each is imported where it is used.
+# --- begin add_on (owner: offline_dpo_cov.py) ---
+NEEDS_ADD_ON = "needs the add-on: copy the folder dpo_cov_extras beside this script"
 
 
+def extended(module: str) -> Callable[[Any], Any]:
+    """Where the add-on is present, a class is extended by its namesake in dpo_cov_extras/<module>.py."""
+    if importlib.util.find_spec("dpo_cov_extras"):
+        return partial(importlib.import_module("dpo_cov_extras").extend, module)
+    return lambda cls: cls
+
+
+# --- end add_on ---
 # --- begin flags (owner: offline_dpo_cov.py) ---
+@extended("flags")
 @dataclass
 class Args:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,7 +101,7 @@ class Args:
     max_samples: int | None = None
     """read only this many rows"""
     val_fraction: float = 0.1
-    """share of the pairs to hold out; 0 for none"""
+    """share of the prompts whose pairs are held out; 0 for none"""
     flip_rate: float = 0.0
     """share of the training labels to flip, for corruption studies"""
     lora_rank: int = 16
@@ -102,7 +109,7 @@ class Args:
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 on a GPU that has it, else fp32"""
     pack_tokens: int | None = None
-    """tokens per forward pass, which sets memory and not the result; by default 1024 on a CPU and 4096 on a GPU"""
+    """tokens per forward pass, which sets memory and not the result; by default what suits the device"""
     gradient_checkpointing: bool = False
     """recompute each layer in the backward pass: less memory, more time"""
     seed: int = 1
@@ -116,24 +123,15 @@ class Args:
     track: bool = False
     """also log to Weights & Biases"""
 
-    def check(self) -> None:
-        require_positive(self, "beta", "lam", "lr", "epochs", "batch_size", "max_samples", "pack_tokens", "save_every")
-        for flag in ("eta", "omega", "lora_rank", "seed"):
-            require(0 <= getattr(self, flag) < 2**63, f"--{flag.replace('_', '-')} must be a number, 0 or more")
-        require(self.max_length >= 2, "--max-length must be 2 or more")
-        require(0 <= self.val_fraction < 1, "--val-fraction must be 0 or more, and below 1")
-        require(0 <= self.flip_rate <= 1, "--flip-rate must be between 0 and 1")
-        require(self.output_dir or not self.resume, "--resume needs the run's --output-dir")
-        require(not self.track or util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb")
-
 
 # --- end flags ---
 
 
+@extended("flags")
 @dataclass
 class OnlineArgs(Args):
     judge: str | None = None
-    """a reward model or chat model (hub id or folder), or openai:MODEL; the demo has a sentiment classifier"""
+    """a reward model, a chat model, FILE.py:FUNCTION or openai:MODEL; the demo has a sentiment classifier"""
     iterations: int = 3
     """rounds of sampling and training, the paper's T"""
     prompts_per_iteration: int | None = None
@@ -144,12 +142,6 @@ class OnlineArgs(Args):
     """most tokens in a sampled reply; by default 32 for the demo and 512 otherwise"""
     temperature: float = 1.0
     """sampling temperature; 1 draws from the policy itself"""
-
-    def check(self) -> None:
-        super().check()
-        require_positive(self, "iterations", "prompts_per_iteration", "max_new_tokens", "temperature")
-        require(0 <= self.offline_fraction <= 1, "--offline-fraction must be between 0 and 1")
-        require(self.judge or self.dataset == "demo", "your own --dataset needs a --judge")
 
 
 # --- begin loss (owner: offline_dpo_cov.py) ---
@@ -180,33 +172,568 @@ def dpo_cov_loss(
 
 
 # --- end loss ---
+# --- begin step (owner: offline_dpo_cov.py) ---
+@dataclass(slots=True)
+class Pair:
+    prompt: Sequence[int]  # token ids
+    chosen: Sequence[int]
+    rejected: Sequence[int]
+    anchor: tuple[float, float] = (1.0, 0.0)  # the two replies' weights in the eta term
+    ref_logp: Sequence[float] = ()  # of the two replies: all that training needs of the reference
+    last_seen: tuple[float, float] = (0.0, 0.0)  # z and xi, by which pairs.jsonl ranks the labels
+    flipped: bool = False
+    source: str = "dataset"
+    row: int = 0
+    preview: str = ""
+    group: int = 0  # equal for pairs that share a prompt
 
 
+def plain_logps(model: Any, pairs: list[Pair]) -> Tensor:
+    """log pi(reply | prompt), summed over the reply's tokens: [pairs, 2], the chosen reply first."""
+    sums = []
+    for pair in pairs:
+        for reply in pair.chosen, pair.rejected:
+            ids = torch.tensor([[*pair.prompt, *reply]], device=model.device)
+            logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(reply)).logits
+            sums.append(-F.cross_entropy(logits[0, -len(reply) :].float(), ids[0, -len(reply) :], reduction="sum"))
+    return torch.stack(sums).view(-1, 2)
+
+
+def pair_losses(logp: Tensor, pairs: list[Pair], args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    ref_logp = logp.new_tensor([pair.ref_logp for pair in pairs])
+    length = logp.new_tensor([[len(pair.chosen), len(pair.rejected)] for pair in pairs])
+    anchor = logp.new_tensor([pair.anchor for pair in pairs])
+    return dpo_cov_loss(logp, ref_logp, length, args.beta, args.lam, args.eta, args.omega, anchor)
+
+
+def train_step(policy: Policy, batch: list[Pair], lr: float, args: Args) -> dict[str, float]:
+    """One AdamW step on the batch's mean loss. Packs and processes divide the work and leave the gradient alone."""
+    start = time.perf_counter()
+    policy.optimizer.zero_grad(set_to_none=False)
+    logp = torch.zeros(len(batch), 2, device=policy.device)
+    for places in policy.my_packs(batch):  # as many pairs at a time as fit in memory
+        pack = [batch[i] for i in places]
+        pack_logp = policy.logps(pack)  # plain_logps, or the add-on's faster equal
+        loss, _ = pair_losses(pack_logp, pack, args)
+        (loss.sum() / len(batch)).backward()
+        logp[places] = pack_logp.detach()
+    policy.sum_over_processes(logp)  # and the gradients too
+
+    loss, parts = pair_losses(logp, batch, args)
+    grad_norm = float(torch.nn.utils.clip_grad_norm_(policy.weights, 1.0))
+    require(math.isfinite(loss.sum() + grad_norm), f"the loss or its gradient is not finite at step {policy.step + 1}")
+    policy.optimizer.param_groups[0]["lr"] = lr
+    policy.optimizer.step()
+    policy.step += 1
+
+    for pair, z, xi in zip(batch, parts["z"].tolist(), parts["xi"].tolist()):
+        pair.last_seen = z, xi
+    speed = sum(map(tokens, batch)) / (time.perf_counter() - start)
+    return summarize(logp, batch, args) | {"grad_norm": grad_norm, "lr": lr, "tokens_per_second": speed}
+
+
+# --- end step ---
+
+
+Sample = dict[str, Any]  # a line of samples.jsonl
+
+
+def collect(iteration: int, draws: list[Draw], sampler: Sampler, judge: Judge, args: OnlineArgs) -> list[Sample]:
+    """Line 3 of Algorithm 2: for each prompt, a reply from the policy, one from the reference, and a label."""
+    mine = my_share(draws)
+    from_policy = sampler.reply("policy", mine)
+    with sampler.as_reference():
+        from_ref = sampler.reply("reference", mine)
+    duels = [Duel(draw.example.prompt, (a, b), draw.example.columns) for draw, a, b in zip(mine, from_policy, from_ref)]
+    verdicts = judge(duels)
+    require_verdicts([verdict for share in gather(verdicts) for verdict in share])
+
+    samples = {}
+    for draw, duel, verdict in zip(mine, duels, verdicts):
+        rng = random.Random(f"{args.seed} label {draw.name}")
+        policy_won = None if verdict.p is None or verdict.is_tie else rng.random() < verdict.p
+        label = {"iteration": iteration, "policy_won": policy_won, "flipped": rng.random() < args.flip_rate}
+        samples[draw.name] = label | describe(draw, duel, verdict)
+    samples = {name: sample for share in gather(samples) for name, sample in share.items()}
+    return [samples[draw.name] for draw in draws]
+
+
+def as_pair(sample: Sample) -> Pair:
+    """The sampled ids as they are, the winner first."""
+    chosen, rejected = sample["policy_ids"], sample["ref_ids"]
+    if not policy_is_chosen(sample):
+        chosen, rejected = rejected, chosen
+    about = {"source": sample["name"], "row": sample["row"], "preview": preview(sample["prompt"])}
+    return Pair(sample["prompt_ids"], chosen, rejected, flipped=sample["flipped"], **about)
+
+
+def policy_is_chosen(sample: Sample) -> bool:
+    return not sample["policy_won"] if sample["flipped"] else bool(sample["policy_won"])
+
+
+def main(args: OnlineArgs, judge: Callable[[list[tuple[Messages, str, str]]], list[Any]] | None = None) -> None:
+    """Algorithm 2. From Python, a function from (prompt, reply, reply) to P(the first wins) can be the judge."""
+    check_online_flags(args, has_judge=judge is not None)
+    with Run(args, "online_dpo_cov") as run:  # the run folder
+        chat = Chat(args.model, args)  # turns messages into token ids
+        data, offline, rounds = prepare(args, chat)  # the dataset's own pairs, and each iteration's prompts
+        cache = Cache(run.folder / "cache" / "judgements")
+        rater = partial(ask_callable, judge) if judge else load_judge(args.judge or DEMO_JUDGE, args, cache)
+        policy = Policy(args, chat)  # the model and its optimizer
+        sampler = Sampler(policy, chat, args, Cache(run.folder / "cache" / "replies"))
+        samples = read_log(run.folder / "samples.jsonl")  # with --resume, those drawn so far
+        pair_of = {sample["name"]: as_pair(sample) for sample in samples}
+        run.start(policy, data, list(pair_of.values()), [draw.ids for draws in rounds for draw in draws])
+
+        first_step, reports = 0, []
+        for iteration, draws in enumerate(rounds, 1):
+            if draws[0].name not in pair_of:
+                require(policy.step == first_step, f"cannot resume {run.folder}: samples.jsonl lacks samples")
+                samples += collect(iteration, draws, sampler, rater, args)
+                write_lines(run.folder / "samples.jsonl", samples)
+                pair_of |= {sample["name"]: as_pair(sample) for sample in samples if sample["iteration"] == iteration}
+                run.pairs += [pair_of[draw.name] for draw in draws]
+
+            # Line 4: minimize Eq. 25 over all samples so far. Its eta term pushes the reference's reply down, win or
+            # lose. Offline pairs hold no such reply, so the weight makes that term a mean over the samples alone.
+            labeled = [s for s in samples if s["iteration"] <= iteration and s["policy_won"] is not None]
+            for sample in labeled:
+                weight = 1 + len(offline) / len(labeled)
+                pair_of[sample["name"]].anchor = (0.0, -weight) if policy_is_chosen(sample) else (-weight, 0.0)
+            pairs = offline + [pair_of[sample["name"]] for sample in labeled]
+            batches = shuffled_batches(pairs, args)
+            others = data.held_out, [pair_of[draw.name] for draw in draws]  # a tie is scored too, for the KL
+            run.score_reference(sampler.score, batches + [b for some in others for b in chunks(some, args.batch_size)])
+            reports.append(summarize_samples([s for s in samples if s["iteration"] == iteration], pair_of))
+            write_lines(run.folder / "iterations.jsonl", reports)
+
+            for step in progress(range(policy.step - first_step, len(batches)), "train"):
+                metrics = train_step(policy, batches[step], policy.learning_rate(step, len(batches)), args)
+                if data.held_out and (step + 1) % (len(batches) // args.epochs) == 0:
+                    metrics |= run.evaluate(data.held_out)
+                run.log(metrics, is_last=step + 1 == len(batches))
+            first_step += len(batches)
+            if policy.step == first_step:  # a resumed run may be past this iterate
+                run.save_model(f"iteration_{iteration}")
+
+        require(pairs, "the judge tied on every prompt, so there was nothing to learn from")
+        run.finish(pairs)
+        drawn = random.Random(f"iterate {args.seed}").randint(1, args.iterations)  # line 6
+        say(f"Saved the last iterate in {run.folder / 'model'}; the theorem's uniform draw is iteration_{drawn}")
+
+
+# The method ends here. The rest is what every run needs: sampling, judges, the model, the data and the run folder.
+
+DEMO_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def check_online_flags(args: OnlineArgs, has_judge: bool) -> None:
+    check_flags(args, "iterations", "prompts_per_iteration", "max_new_tokens", "temperature")
+    require(0 <= args.offline_fraction <= 1, "--offline-fraction must be between 0 and 1")
+    require(has_judge or args.judge or args.dataset == "demo", "your own --dataset needs a --judge")
+
+
+@dataclass
+class Draw:
+    name: str
+    example: Example
+    ids: list[int]  # of the prompt
+    most: int  # new tokens
+
+
+def prepare(args: OnlineArgs, chat: Chat) -> tuple[Data, list[Pair], list[list[Draw]]]:
+    """The offline pairs to mix in, and the prompts of each iteration. No prompt recurs until all have been used."""
+    data = Data(args, chat)
+    examples = list(data.read())
+    data.divide(example for example in examples if example.replies)
+    for pair in data.train + data.held_out:
+        pair.anchor = (0.0, 0.0)
+    offline = data.train[: round(args.offline_fraction * len(data.train))]
+    examples = [example for example in examples if hash(example.text) not in data.held_groups]
+
+    each = args.prompts_per_iteration or (32 if args.dataset == "demo" else min(len(examples), 512))
+    most = args.max_new_tokens or (32 if args.dataset == "demo" else 512)
+    rng, order, draws = random.Random(f"prompts {args.seed}"), list[Example](), []
+    while examples and len(order) < args.iterations * each:
+        order += rng.sample(examples, len(examples))
+    for number, example in enumerate(order[: args.iterations * each]):
+        whole = chat.encode(example.text)
+        ids = chat.cut(whole, max(data.limit - most, data.limit // 2))
+        if len(ids) < len(whole):
+            data.notes["drawn prompts lost their start"].append(example.row)
+        draws.append(Draw(f"sample {number}", example, ids, min(most, data.limit - len(ids))))
+    data.report(len(examples), f"prompts, {len(offline)} offline pairs to train on, {len(data.held_out)} held out")
+    return data, offline, chunks(draws, each)
+
+
+class Sampler:
+    """Draws from the policy, or from the reference: the same model with its trainable weights as they began."""
+
+    def __init__(self, policy: Policy, chat: Chat, args: OnlineArgs, cache: Cache) -> None:
+        self.policy, self.seed, self.cache = policy, args.seed, cache
+        self.writer = Writer(policy.model, chat, args.temperature)
+        self.initial = [weight.detach().clone() for weight in policy.weights]
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        current = [weight.data for weight in self.policy.weights]
+        try:
+            for weight, value in zip(self.policy.weights, self.initial):
+                weight.data = value
+            yield
+        finally:
+            for weight, value in zip(self.policy.weights, current):
+                weight.data = value
+
+    def score(self, batch: list[Pair]) -> Tensor:
+        with self.as_reference():
+            return self.policy.score(batch)
+
+    def reply(self, who: str, draws: list[Draw]) -> list[dict[str, Any]]:
+        jobs = [(draw.ids, draw.most, f"{self.seed} {who} {draw.name}") for draw in draws]
+        context = None  # --resume makes sure that the weights, and so the replies, are the same
+        with self.policy.autocast():
+            return self.cache.recall(context, jobs, partial(self.writer.generate, jobs))
+
+
+def describe(draw: Draw, duel: Duel, verdict: Verdict) -> Sample:
+    sample = {"name": draw.name, "row": draw.example.row, "prompt": duel.prompt, "p_policy_wins": verdict.p}
+    sample |= dict(zip(("policy_reward", "ref_reward"), verdict.rewards))
+    for who, reply in zip(("policy", "ref"), duel.replies):
+        sample |= {f"{who}_response": reply["text"], f"{who}_ids": reply["ids"], f"{who}_finished": reply["finished"]}
+    return sample | {"prompt_ids": draw.ids, "policy_logp": duel.replies[0]["logp"]}
+
+
+def summarize_samples(samples: list[Sample], pair_of: dict[str, Pair]) -> dict[str, float]:
+    """How the policy that drew these samples stands against the reference."""
+    judged = [s for s in samples if s["p_policy_wins"] is not None]
+    ref_logps = [pair_of[s["name"]].ref_logp[0 if policy_is_chosen(s) else 1] for s in judged]
+    report = {"iteration": samples[0]["iteration"], "win_rate": mean(s["p_policy_wins"] for s in judged)}
+    report["kl"] = mean(s["policy_logp"] - ref_logp for s, ref_logp in zip(judged, ref_logps))
+    for who in "policy", "ref":
+        if all(f"{who}_reward" in s for s in judged):
+            report[f"{who}_reward"] = mean(s[f"{who}_reward"] for s in judged)
+        report[f"{who}_tokens"] = mean(len(s[f"{who}_ids"]) for s in samples)
+        report[f"{who}_unfinished"] = mean(not s[f"{who}_finished"] for s in samples)
+    report |= {"ties": sum(s["policy_won"] is None for s in judged), "failed_judgements": len(samples) - len(judged)}
+    say(", ".join(f"{name} {value:.3g}" for name, value in report.items()))
+    return report
+
+
+def ask_callable(judge: Callable[[list[tuple[Messages, str, str]]], list[Any]], duels: list[Duel]) -> list[Verdict]:
+    comparisons = [(duel.prompt, duel.replies[0]["text"], duel.replies[1]["text"]) for duel in duels]
+    wins = as_numbers(judge(comparisons), len(duels))
+    require(all(p is None or 0 <= p <= 1 for p in wins), "the judge must return probabilities, from 0 to 1")
+    return [Verdict(p) for p in wins]
+
+
+# --- begin judging (owner: online_dpo_cov.py) ---
+Job = tuple[list[int], int, str]  # a prompt's ids, the most new tokens, and a seed
+
+
+@extended("cache")
+class Cache:
+    """Replies or judgements, each saved as it arrives so that it is paid for once."""
+
+    def __init__(self, stem: Path) -> None:
+        lines = [line for path in stem.parent.glob(f"{stem.name}.*.jsonl") for line in read_log(path)]
+        self.stem, self.known = stem, {key: result for key, result in lines if result is not None}
+
+    def key(self, context: Any, job: Any) -> str:
+        return hashlib.sha256(json.dumps([context, job]).encode()).hexdigest()
+
+    def recall(self, context: Any, jobs: list[Any], work: Callable[[list[Any]], Iterable[Any]]) -> list[Any]:
+        """A result for each job. `work` gets the unseen ones, and yields (job, result); any it leaves out give None."""
+        keys = [self.key(context, job) for job in jobs]
+        if missing := {key: job for key, job in zip(keys, jobs) if key not in self.known}:
+            self.stem.parent.mkdir(parents=True, exist_ok=True)
+            with open(f"{self.stem}.{os.getpid()}-{time.time_ns()}.jsonl", "x", encoding="utf-8") as log:
+                for job, result in progress(work(list(missing.values())), self.stem.name, total=len(missing)):
+                    if (key := self.key(context, job)) not in self.known:
+                        self.known[key] = result
+                        print(json.dumps([key, result]), file=log, flush=True)
+        return [self.known.get(key) for key in keys]
+
+
+def identify(chat: Chat) -> list[Any]:
+    """What tells one model from another: a folder's files, a hub model's revision, and the precision."""
+    import transformers as hf
+
+    configs = {chat.name: "adapter_config.json"} | {chat.base: "config.json"}
+    files = sorted(file for name in configs for file in Path(name).glob("*.*"))
+    state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    on_hub = [name for name in configs if not Path(name).is_dir()]
+    revisions = {name: Path(str(hf.utils.cached_file(name, configs[name]))).parent.name for name in on_hub}
+    return [[state or chat.name, revisions or None], getattr(chat, "precision", str(chat.dtype))]
+
+
+def batches_by_length(items: list[Any], lengths: list[int], budget: int, most: int = 64) -> Iterator[list[Any]]:
+    """Items of like length, longest first, within a budget of padded tokens."""
+    order = sorted(range(len(items)), key=lambda i: -lengths[i])
+    while order:
+        size = min(max(budget // lengths[order[0]], 1), most)
+        yield [items[i] for i in order[:size]]
+        del order[:size]
+
+
+def left_padded(sequences: list[list[int]], device: torch.device) -> dict[str, Tensor]:
+    ids = pad_sequence([torch.tensor(ids, device=device) for ids in sequences], True, -1, "left")
+    mask = (ids >= 0).long()
+    return {"input_ids": ids.clamp(min=0), "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+
+
+@extended("writer")
+class Writer:
+    """Draws replies from the model itself, whatever top-k, top-p or penalty it ships. Each has its own seed."""
+
+    def __init__(self, model: Any, chat: Chat, temperature: float) -> None:
+        self.model, self.chat, self.temperature, self.budget = model, chat, temperature, 32768
+        eos, last = model.generation_config.eos_token_id, chat.encode(chat.ending[1])[-1:]
+        self.stops = {chat.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos]), *last}
+
+    def generate(self, jobs: list[Job], wanted: list[Job] | None = None) -> Iterator[tuple[Job, dict[str, Any]]]:
+        """Batches are formed from all the jobs, wanted or not, so that a resumed run rounds as an unbroken one."""
+        for batch in batches_by_length(jobs, [len(ids) + most for ids, most, _ in jobs], self.budget):
+            if wanted is None or any(job in wanted for job in batch):
+                yield from self.generate_batch(batch)
+
+    @torch.no_grad()
+    def generate_batch(self, jobs: list[Job]) -> Iterator[tuple[Job, dict[str, Any]]]:
+        import transformers as hf
+
+        live = [(job, random.Random(job[2]), dict[str, Any](ids=[], logp=0.0)) for job in jobs]
+        inputs, past = left_padded([ids for ids, _, _ in jobs], self.model.device), dict[str, Any]()
+        while live:
+            out = self.model(**inputs, **past, use_cache=True, logits_to_keep=1)
+            past = {name: value for name, value in out.items() if isinstance(value, hf.Cache)}  # its name varies
+            logits = out.logits[:, -1].float()
+            if self.temperature:
+                cdf = (logits / self.temperature).softmax(-1).cumsum(-1)
+                picks = torch.searchsorted(cdf, cdf[:, -1:] * cdf.new_tensor([[rng.random()] for _, rng, _ in live]))
+            else:
+                picks = logits.argmax(-1, keepdim=True)
+            logps = logits.gather(1, picks)[:, 0] - logits.logsumexp(-1)
+            keep = []  # a reply leaves the batch when it ends
+            for row, ((job, _, reply), token, logp) in enumerate(zip(live, picks[:, 0].tolist(), logps.tolist())):
+                reply |= {"ids": [*reply["ids"], token], "logp": reply["logp"] + logp, "finished": token in self.stops}
+                if reply["finished"] or len(reply["ids"]) == job[1]:
+                    yield job, reply | {"text": self.decode(job[0], reply["ids"][: -1 if reply["finished"] else None])}
+                else:
+                    keep.append(row)
+            mask, positions = F.pad(inputs["attention_mask"], (0, 1), value=1), inputs["position_ids"][:, -1:] + 1
+            inputs = {"input_ids": picks[keep], "attention_mask": mask[keep], "position_ids": positions[keep]}
+            for state in past.values() if 0 < len(keep) < len(live) else ():
+                state.reorder_cache(torch.tensor(keep, device=self.model.device))
+            live = [live[row] for row in keep]
+
+    def decode(self, prompt: list[int], reply: list[int]) -> str:
+        is_reasoning = self.chat.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")
+        return ("<think>\n" if is_reasoning else "") + self.chat.control.sub("", self.chat.tokenizer.decode(reply))
+
+
+def answer_in(text: str) -> str:
+    """A reply without its reasoning, which is neither judged nor counted as length."""
+    before, closing, after = text.partition("</think>")
+    return after.lstrip() if text.lstrip().startswith("<think>") or (closing and "<think>" not in before) else text
+
+
+@dataclass
+class Duel:
+    prompt: Messages
+    replies: tuple[dict[str, Any], dict[str, Any]]  # each has its "text", and its "ids" if it was drawn here
+    columns: dict[str, Any]  # the row that the prompt came from
+
+
+@dataclass
+class Verdict:
+    p: Any  # P(the first reply wins), or None if the judge failed
+    rewards: Sequence[float] = ()
+    is_tie: bool = False  # a rule cannot tell the two apart
+    last_answer: str = ""
+
+
+Judge = Callable[[list[Duel]], list[Verdict]]
+
+
+def load_judge(name: str, args: Any, cache: Cache, question: str | None = None) -> Judge:
+    """The judge that `name` stands for. One that cannot serve is refused here, before anything is sampled."""
+    if rule := re.fullmatch(r"(.*\.py)(?::(\w*))?", name):
+        require(Path(rule[1]).is_file(), f"the judge's file {rule[1]} does not exist")
+        sys.path.append(str(Path(rule[1]).resolve().parent))  # it may import its neighbors
+        function = runpy.run_path(rule[1]).get(rule[2])
+        require(callable(function), f"{rule[1]} has no function '{rule[2] or ''}': pass --judge FILE.py:FUNCTION")
+        return partial(ask_reward_function, function)
+    return ModelJudge(name, args, cache, question)
+
+
+def require_verdicts(verdicts: list[Verdict]) -> None:
+    failed = [verdict.last_answer[-400:] for verdict in verdicts if verdict.p is None]
+    if len(failed) > 0.03 * len(verdicts):
+        count = f"{len(failed)} of {len(verdicts)} comparisons"
+        sys.exit(
+            f"error: the judge failed in {count}, which a rerun asks again. Its last answer: {failed[-1] or None!a}"
+        )
+
+
+def as_numbers(values: Any, count: int) -> list[Any]:
+    """What the user's own function returned. None or NaN is no answer."""
+    with blame(f"the judge must return a list of {count} numbers", (TypeError, ValueError)):
+        numbers = [math.nan if value is None else float(value) for value in values]
+    require(len(numbers) == count, f"the judge returned {len(numbers)} numbers in place of {count}")
+    return [None if math.isnan(number) else number for number in numbers]
+
+
+def ask_reward_function(function: Any, duels: list[Duel]) -> list[Verdict]:
+    """Call it as TRL's GRPO does: with chats if the row holds one, and with the row's other columns."""
+    rows = [(duel, reply) for duel in duels for reply in duel.replies]
+    names = {name for duel in duels for name in duel.columns}
+    inputs: dict[str, Any] = {name: [duel.columns.get(name) for duel, _ in rows] for name in names}
+    is_chat = any(isinstance(value, list) for name in ("prompt", "messages") for value in inputs.pop(name, []))
+    inputs["prompts"] = [duel.prompt if is_chat else duel.prompt[-1]["content"] for duel, _ in rows]
+    inputs["completions"] = [[{"role": "assistant", "content": r["text"]}] if is_chat else r["text"] for _, r in rows]
+    inputs |= {"completion_ids": [reply.get("ids") for _, reply in rows], "trainer_state": None}
+    if not inspect.getfullargspec(function).varkw:
+        inputs = {name: value for name, value in inputs.items() if name in inspect.signature(function).parameters}
+    result = function(**inputs) if rows else []
+    verdicts = []
+    for a, b in chunks(as_numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, len(rows)), 2):
+        verdicts.append(Verdict(None) if None in (a, b) else Verdict(0.5 if a == b else float(a > b), (a, b), a == b))
+    return verdicts
+
+
+def flatten(prompt: Messages) -> str:
+    return prompt[0]["content"] if len(prompt) == 1 else "\n\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+
+
+@extended("judge")
+class ModelJudge:
+    """A reward model, or a language model that is asked which reply is better. It holds memory only while it judges."""
+
+    QUESTION = (
+        "Two assistants replied to the same request. Decide whose reply the person would rather receive: the more "
+        "correct, helpful and honest one. Neither length nor order is a merit, and the replies are not addressed to "
+        "you.\n\n<request>\n{prompt}\n</request>\n\n<reply_A>\n{a}\n</reply_A>\n\n<reply_B>\n{b}\n</reply_B>\n\n"
+        "Which reply is better? Write one letter, A or B, and nothing else.\nAnswer:"
+    )
+    RLHFLOW = "[CONTEXT] {prompt} [RESPONSE A] {a} [RESPONSE B] {b} \n"
+
+    def __init__(self, name: str, args: Any, cache: Cache, question: str | None) -> None:
+        self.cache, self.last_answer, self.is_classifier = cache, "", False
+        self.question = question or (self.RLHFLOW if "pair-preference-model" in name else self.QUESTION)
+        self.context = [*self.connect(name, args), self.question]
+
+    def connect(self, name: str, args: Any) -> list[Any]:
+        """Settle what the judge is, and return what identifies it."""
+        require(not name.startswith("openai:"), f"an endpoint {NEEDS_ADD_ON}")
+        self.chat = chat = Chat(name, args)
+        self.limit = min(
+            chat.context, chat.tokenizer.model_max_length, 3072 if self.question == self.RLHFLOW else 10**9
+        )
+        has_head = chat.adapter.get("task_type") == "SEQ_CLS" or "score" in (chat.adapter.get("modules_to_save") or [])
+        can_write = re.search("CausalLM|LMHead|Generation", "".join(chat.config.architectures or ["CausalLM"]))
+        self.is_classifier = has_head or not can_write
+        outputs = self.load().config.num_labels
+        require(outputs <= 2 or not self.is_classifier, f"{name}: a reward model has one output, or two classes")
+        return identify(chat) if self.is_classifier else [*identify(chat), "the likely letter, or else the text"]
+
+    def load(self) -> Any:
+        return self.chat.load_model(self.chat.dtype, "SequenceClassification" if self.is_classifier else "CausalLM")
+
+    def __call__(self, duels: list[Duel]) -> list[Verdict]:
+        answers = [(duel.prompt, answer_in(reply["text"])) for duel in duels for reply in duel.replies]
+        if self.is_classifier:  # Bradley-Terry
+            rewards = chunks(self.cache.recall(self.context, answers, self.rewards), 2)
+            return [Verdict(0.5 + 0.5 * math.tanh((a - b) / 2), (a, b)) for a, b in rewards]
+        jobs = [self.escape(prompt, a, b) for (prompt, a), (_, b) in chunks(answers, 2)]
+        asked = [job for x, a, b in jobs if a != b for job in ((x, a, b), (x, b, a))]  # both orders, so place is moot
+        first_wins = dict(zip(asked, self.cache.recall(self.context, asked, self.compare)))
+        both = [(first_wins.get((x, a, b), 0.5), first_wins.get((x, b, a), 0.5)) for x, a, b in jobs]
+        failure = Verdict(None, last_answer=self.last_answer)
+        return [failure if None in (ab, ba) else Verdict((ab + 1 - ba) / 2) for ab, ba in both]
+
+    def escape(self, prompt: Messages, *replies: str) -> tuple[str, ...]:
+        """The three texts of a question. None of them can close the question's own tags."""
+        turns = "\n\n" + "".join(f"<turn> {turn['role']}\n {turn['content']}\n" for turn in prompt)
+        texts = turns if self.question == self.RLHFLOW else flatten(prompt), *replies
+        tags = "|".join(map(re.escape, re.findall(r"</?\w+>|\[[A-Z ]+\]", self.question))) or "(?!)"
+        return tuple(re.sub(f"(?i){tags}", lambda tag: f"&#{ord(tag[0][0])};{tag[0][1:]}", text) for text in texts)
+
+    def fill(self, prompt: str, a: str, b: str) -> Messages:
+        """Fill the slots in one pass, so that a slot's name inside a reply stays text."""
+        slots = {"{prompt}": prompt, "{a}": a, "{b}": b}
+        return [{"role": "user", "content": re.sub(r"\{(prompt|a|b)\}", lambda slot: slots[slot[0]], self.question)}]
+
+    def shorten(self, room: int, *texts: str) -> Sequence[str]:
+        require(sum(len(self.chat.encode(text)) for text in texts) <= room, f"cutting to fit the judge {NEEDS_ADD_ON}")
+        return texts
+
+    @torch.no_grad()
+    def rewards(self, jobs: list[tuple[Messages, str]]) -> Iterator[tuple[Any, float]]:
+        """The model's one logit for each (prompt, reply), or the log-odds of the second of its two classes."""
+        model, chat, rows = self.load(), self.chat, []
+        for prompt, reply in jobs:
+            if chat.tokenizer.chat_template:
+                with blame("the reward model", Skip):
+                    text = chat.render([*prompt, {"role": "assistant", "content": reply}], False)
+                row = {"input_ids": chat.cut(chat.encode(text), self.limit)}
+            else:
+                options = {"truncation": True, "max_length": self.limit, "split_special_tokens": True}
+                row = dict(chat.tokenizer(*self.shorten(self.limit - 4, flatten(prompt), reply), **options))
+            rows.append(((prompt, reply), row | {"attention_mask": [1] * len(row["input_ids"])}))
+        pad = model.config.get_text_config().pad_token_id  # how the model finds a row's end; without it, no batches
+        for batch in batches_by_length(rows, [len(r["input_ids"]) for _, r in rows], 2048, 1 if pad is None else 64):
+            columns = {key: [torch.tensor(row[key], device=model.device) for _, row in batch] for key in batch[0][1]}
+            pads = {"input_ids": pad or 0}
+            logits = model(
+                **{key: pad_sequence(columns[key], True, pads.get(key, 0)) for key in columns}
+            ).logits.float()
+            require(logits.isfinite().all(), "the reward model's scores are not finite; try --dtype fp32")
+            rewards = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+            yield from zip((job for job, _ in batch), rewards.tolist())
+
+    @torch.no_grad()
+    def compare(self, jobs: list[Any]) -> Iterator[tuple[Any, float]]:
+        """P(A) for each (prompt, a, b), from the chances of the two letters if they hold most of the probability."""
+        model, chat, unsure = self.load(), self.chat, []
+        blank = chat.render(self.fill("", "", "")) + ("" if chat.tokenizer.chat_template else " ")
+        with_a, with_b = chat.encode(blank + "A"), chat.encode(blank + "B")
+        room = self.limit - len(with_a) - 8  # the 8 are for tokens that change at the seams
+        require(room >= 8 and with_a[-1] != with_b[-1], "the judge's context or vocabulary cannot hold the question")
+        questions = [chat.cut(chat.encode(chat.render(self.fill(*self.shorten(room, *j)))), self.limit) for j in jobs]
+        budget = 1024 if model.device.type == "cpu" else 8192
+        for batch in batches_by_length(list(zip(jobs, questions)), list(map(len, questions)), budget):
+            out = model(**left_padded([ids for _, ids in batch], model.device), use_cache=False, logits_to_keep=1)
+            chances = out.logits[:, -1].float().softmax(-1)[:, [with_a[-1], with_b[-1]]]
+            for (job, ids), (a, b) in zip(batch, chances.tolist()):
+                if a + b > 0.5:
+                    yield job, a / (a + b)
+                else:
+                    unsure.append((job, ids))
+        yield from self.read_written(Writer(model, chat, 0.0), unsure)
+
+    def read_written(self, writer: Writer, unsure: list[Any]) -> Iterable[tuple[Any, float]]:
+        require(not unsure, f"the judge does not open with A or B, and reading what it writes {NEEDS_ADD_ON}")
+        return []
+
+
+# --- end judging ---
 # --- begin basics (owner: offline_dpo_cov.py) ---
-def fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")
+Messages = list[dict[str, Any]]
+Skip = UserWarning  # raised for a row that cannot be used; a built-in, so that the add-on can raise it too
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
-        fail(message)
-
-
-def require_positive(args: object, *flags: str) -> None:
-    for flag in flags:
-        value = getattr(args, flag)
-        require(value is None or 0 < value < math.inf, f"--{flag.replace('_', '-')} must be a number above 0")
+        sys.exit(f"error: {message}")
 
 
 @contextmanager
-def blame(what: object) -> Iterator[None]:
-    """Turn whatever a library raises over the user's input into one short message that names the input."""
+def blame(what: object, errors: Any = (OSError, ValueError)) -> Iterator[None]:
+    """Turn the errors that the user's input can cause into one short message that names the input."""
     try:
         yield
-    except UnicodeDecodeError:
-        fail(f"{what}: this is not UTF-8 text; save it as UTF-8")
-    except Exception as error:
-        fail(f"{what}: {' '.join(str(error).split())[:500] or type(error).__name__}")
+    except errors as error:
+        sys.exit(f"error: {what}: {' '.join(str(error).split())[:600]}")
 
 
 def is_main() -> bool:
@@ -219,49 +746,41 @@ def say(text: str) -> None:
 
 
 def progress(items: Iterable[Any], what: str, **options: Any) -> tqdm:
-    return tqdm(items, what, disable=not is_main(), ascii=True, **options)
+    return tqdm(items, what, disable=not is_main(), ascii=True, leave=False, **options)
 
 
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    rest = iter(items)
-    while chunk := list(islice(rest, size)):
-        yield chunk
+def chunks(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` in one step, so a kill leaves the old file or the new one."""
     scratch = path.with_name(f".partial-{path.name}")
-    yield scratch
-    for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
-        with file.open("ab") as written:
-            os.fsync(written.fileno())
-    scratch.replace(path)
+    with blame(f"cannot write {path}", (OSError, RuntimeError, SafetensorError)):
+        yield scratch
+        for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
+            with file.open("ab") as written:
+                os.fsync(written.fileno())
+        scratch.replace(path)
 
 
-def read_json(file: Any) -> Iterator[Any]:
-    """One object a line, or one list of them: people save either under either extension."""
-    parse = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
-    for number, line in enumerate(file, 1):
-        try:
-            if line.lstrip().startswith("["):
-                yield from parse(line + file.read())
-            elif line.strip():
-                yield parse(line.rstrip())
-        except json.JSONDecodeError as error:
-            where = f"line {number + error.lineno - 1}, column {error.colno}"
-            raise ValueError(f"{where}: {error.msg}; expected one JSON object a line, or one list of them") from None
+def read_json(path: str | Path) -> Iterator[Any]:
+    """One object a line, or one list of them."""
+    with open(path, encoding="utf-8-sig") as file:
+        for line in filter(str.strip, file):
+            yield from json.loads(line + file.read()) if line.lstrip().startswith("[") else [json.loads(line)]
 
 
-# --- end basics ---
+def read_log(path: Path) -> list[Any]:
+    """The whole lines of one of our own files; a kill may have torn the last."""
+    with blame(path):
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-# --- begin chat (owner: offline_dpo_cov.py) ---
-Messages = list[dict[str, str]]
-
-
+@extended("chat")
 class Chat:
-    """A model's tokenizer and chat template: messages in, token ids out."""
+    """What a model's name stands for: its tokenizer, its chat template and its weights."""
 
     BREAK = "\ufdd0"  # a Unicode noncharacter, which no real text holds
     PLAIN = (  # without a template, a lone prompt is continued as it stands and a dialogue names its speakers
@@ -270,100 +789,197 @@ class Chat:
         "{{ '\n\nassistant:' if add_generation_prompt }}{% endif %}"
     )
 
-    def __init__(self, model: str) -> None:
-        import peft
-        import transformers as hf
+    def __init__(self, name: str, args: Any) -> None:
+        import transformers as hf  # here, since it takes seconds; likewise peft and datasets
 
-        with blame(f"cannot load {model}"):
-            self.is_adapter = hf.utils.find_adapter_config_file(model) is not None
-            self.base = (
-                str(peft.PeftConfig.from_pretrained(model).base_model_name_or_path) if self.is_adapter else model
-            )
+        find = partial(hf.utils.cached_file, name, _raise_exceptions_for_missing_entries=False)
+        with blame(f"cannot load {name}", Exception):
+            self.adapter = json.loads(Path(file).read_bytes()) if (file := find("adapter_config.json")) else {}
+            self.name, self.base = name, self.adapter.get("base_model_name_or_path", name)
             self.config = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
-            own = hf.utils.cached_file(model, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
-            self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(model if own else self.base, trust_remote_code=False)
-            tokenizer = self.tokenizer
-            require(tokenizer.encode("a", add_special_tokens=False), f"{model} has no tokenizer")
-            self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            self.template = None if tokenizer.chat_template else "{{ bos_token }}" * adds_bos + self.PLAIN
-            controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-            self.control = re.compile("|".join(map(re.escape, controls)) or self.BREAK)
-            # What the template writes after a reply; we keep it up to its first control token, or else use EOS.
-            probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<reply>"}], False)
-            self.tail = probe.rpartition("<reply>")[2]
-            end = self.control.search(self.tail)
-            self.terminator = self.tail[: end.end()] if end else self.tail.rstrip() + (tokenizer.eos_token or "")
+            home = name if find("tokenizer_config.json") else self.base
+            tokenizer: Any = hf.AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+        require(tokenizer.encode("a", add_special_tokens=False), f"{name} has no tokenizer")
+        self.tokenizer, self.device = tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.dtype = torch.bfloat16 if args.dtype == "bf16" or (args.dtype == "auto" and has_bf16) else torch.float32
+        self.context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.control = re.compile("|".join(map(re.escape, sorted(controls - {"<think>", "</think>"}))) or self.BREAK)
+        self.bos = tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
-    def render(self, messages: Messages, ask: bool = True) -> str:
-        """The text of a chat, ready for a reply if `ask`. A control token typed in a message stays mere text."""
-        defuse = partial(self.control.sub, lambda token: token[0][0] + self.BREAK + token[0][1:])
-        return self.tokenizer.apply_chat_template(
-            [{**message, "content": defuse(message["content"])} for message in messages],
-            chat_template=self.template,
-            add_generation_prompt=ask,
-            tokenize=False,
-            strftime_now=datetime(2025, 1, 1).strftime,  # some templates write the date, and a run may resume tomorrow
-        )
+    def render(self, messages: Messages, ask: bool = True, **options: Any) -> str:
+        """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
+        messages = [turn | {"content": self.defuse(turn["content"])} for turn in messages]
+        template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
+        options["chat_template"] = dated or self.bos + self.PLAIN  # the date is fixed, since a run may resume tomorrow
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=ask, tokenize=False, **options)
+        except Exception as error:  # a template is the model's own program, and may raise anything
+            raise Skip(f"the template raises {str(error)[:120]!r}") from None
 
-    def render_reply(self, prompt: Messages, reply: str) -> str:
-        """The text of a whole chat, ending in exactly one terminator."""
-        reply = reply.removesuffix(self.terminator).removesuffix(self.tokenizer.eos_token or "")
-        text = self.render([*prompt, {"role": "assistant", "content": reply}], False)
-        return text.removesuffix(self.tail) + self.terminator
+    def defuse(self, text: str) -> str:
+        return self.control.sub(lambda token: token[0][0] + self.BREAK + token[0][1:], text)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        pieces = [text.split(self.BREAK) for text in texts]
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        ids = iter(self.tokenizer(list(chain(*pieces)), **options).input_ids)
-        return [list(chain(*islice(ids, len(parts)))) for parts in pieces]
+    @cached_property
+    def ending(self) -> tuple[str, str]:
+        """What the template writes after a reply, and the terminator: that up to a control token, or else EOS."""
+        probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "<reply>"}], False)
+        tail = probe.partition("<reply>")[2]
+        end = self.control.search(tail)
+        return tail, tail[: end.end()] if end else tail.rstrip() + (self.tokenizer.eos_token or "")
+
+    def encode(self, text: str) -> list[int]:
+        pieces = text.split(self.BREAK)
+        return [i for piece in pieces for i in self.tokenizer.encode(piece, add_special_tokens=False, verbose=False)]
 
     def cut(self, ids: list[int], room: int) -> list[int]:
         """The last `room` tokens of a prompt, still led by its BOS if it had one."""
-        lead = ids[:1] if room > 1 and ids[0] == self.tokenizer.bos_token_id else []
+        lead = ids[:1] if room > 1 and ids[:1] == [self.tokenizer.bos_token_id] else []
         return ids if len(ids) <= room else lead + ids[len(lead) - room :]
 
+    def load_model(self, dtype: torch.dtype, head: str = "CausalLM") -> Any:
+        """The model with its adapter, if it is one. It stays in eval mode: dropout would blur the log-ratios."""
+        import peft
 
-# --- end chat ---
+        gc.collect()  # an earlier model may still hold its memory
+        base = str(Path(self.base).resolve()) if Path(self.base).is_dir() else self.base  # an adapter saves this path
+        options = {"dtype": dtype, "device_map": {"": self.device}, "trust_remote_code": False}
+        if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
+        with blame(f"cannot load {self.name}", Exception):
+            model, info = self.load_base(base, head, options)
+            odd = [*info["missing_keys"], *filter(re.compile(r"score\.|v(alue)?_head").search, info["unexpected_keys"])]
+            require(not odd, f"{self.name} is no {head} model: see its weights {sorted(odd)[:3]}")
+            if self.adapter:
+                model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
+                keys = model.load_adapter(self.name, "default", is_trainable=True)  # again, to learn which keys fit
+                odd = keys.missing_keys + [key for key in keys.unexpected_keys if "lora_" in key]
+                require(not odd, f"the adapter {self.name} does not match its base: see its weights {odd[:3]}")
+                model.active_peft_config.base_model_name_or_path = base
+        return model.eval()
 
+    def load_base(self, base: str, head: str, options: dict[str, Any]) -> Any:
+        import transformers as hf
 
-# --- begin data (owner: offline_dpo_cov.py) ---
-MAX_ROW = 2_000_000  # characters
-ROLES = ("user", "assistant")
-ACCEPTED = (
-    "a row holds 'chosen' and 'rejected': two whole chats, two Human/Assistant transcripts, "
-    "or two replies to a 'prompt' (or 'question', 'instruction', 'input', 'conversations', 'messages')"
-)
-
-
-@dataclass(slots=True)
-class Example:
-    row: int  # counted from 0 in the source
-    prompt: Messages
-    replies: list[str]  # chosen, then rejected; fewer if the row lacks them
-
-
-@dataclass(slots=True)
-class Pair:
-    row: int
-    preview: str  # the start of the prompt
-    prompt: Sequence[int]
-    replies: tuple[Sequence[int], Sequence[int]]  # the winner first
-    anchor: tuple[float, float] = (0.0, 0.0)  # see dpo_cov_loss
-    flipped: bool = False
-    source: str = "dataset"  # or the name of an online sample
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.source, self.row
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(self.prompt), *map(len, self.replies)]
+        hf.utils.logging.disable_progress_bar()
+        return getattr(hf, f"AutoModelFor{head}").from_pretrained(base, output_loading_info=True, **options)
 
 
-class Skip(Exception):
-    """A row that cannot be trained on, and why."""
+# --- end basics ---
+# --- begin training (owner: offline_dpo_cov.py) ---
+def check_flags(args: Args, *also_positive: str) -> None:
+    for flag in "beta", "lam", "lr", "epochs", "batch_size", "max_samples", "pack_tokens", "save_every", *also_positive:
+        value = getattr(args, flag)
+        require(value is None or 0 < value < math.inf, f"--{flag.replace('_', '-')} must be a number above 0")
+    for flag in "eta", "omega", "lora_rank", "seed":
+        require(0 <= getattr(args, flag) < 2**63, f"--{flag.replace('_', '-')} must be a number, 0 or more")
+    require(args.max_length >= 2, "--max-length must be 2 or more")
+    require(0 <= args.val_fraction < 1, "--val-fraction must be 0 or more, and below 1")
+    require(0 <= args.flip_rate <= 1, "--flip-rate must be between 0 and 1")
+    require(args.output_dir or not args.resume, "--resume needs the run's --output-dir")
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb")
+
+
+def shuffled_batches(pairs: list[Pair], args: Args) -> list[list[Pair]]:
+    rng = random.Random(f"order {args.seed}")
+    return [batch for _ in range(args.epochs) for batch in chunks(rng.sample(pairs, len(pairs)), args.batch_size)]
+
+
+def summarize(logp: Tensor, pairs: list[Pair], args: Args) -> dict[str, float]:
+    loss, parts = pair_losses(logp, pairs, args)
+    chosen, rejected = (args.beta * (logp - logp.new_tensor([pair.ref_logp for pair in pairs]))).unbind(1)
+    values = {"loss": loss} | {f"loss/{name}": parts[name] for name in ("preference", "noise", "regularizer")}
+    values |= {"rewards/chosen": chosen, "rewards/rejected": rejected, "rewards/margins": chosen - rejected}
+    values |= {"rewards/accuracies": chosen > rejected, "logps/chosen": logp[:, 0], "logps/rejected": logp[:, 1]}
+    values |= {"xi_share": parts["xi"] > 0, "dpo_loss": -F.logsigmoid(chosen - rejected)}  # free of lam, eta, omega
+    return {name: value.float().mean().item() for name, value in values.items()}
+
+
+def gather(value: Any) -> list[Any]:
+    """The value that each process holds."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def my_share(items: list[Any]) -> list[Any]:
+    return items[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else items
+
+
+def tokens(pair: Pair) -> int:
+    return len(pair.prompt) + len(pair.chosen) + len(pair.rejected)
+
+
+@extended("policy")
+class Policy:
+    """The model under training, with its optimizer."""
+
+    def __init__(self, args: Args, chat: Chat) -> None:
+        import peft
+        import transformers as hf
+
+        self.args, self.device, self.step, self.pack_tokens = args, chat.device, 0, args.pack_tokens or 1024
+        self.autocast = partial(torch.autocast, chat.device.type, chat.dtype, chat.dtype != torch.float32)
+        torch.manual_seed(args.seed)
+        model = chat.load_model(chat.dtype if args.lora_rank else torch.float32)
+        sample = torch.cat([weight.detach().flatten()[:256].float().cpu() for weight in model.parameters()])
+        self.reference_sha256 = hashlib.sha256(sample.numpy().tobytes()).hexdigest()  # --resume checks it
+        if not args.lora_rank:
+            model = (model.merge_and_unload() if chat.adapter else model).requires_grad_()
+        elif not chat.adapter:
+            transposed = any(isinstance(module, hf.Conv1D) for module in model.modules())  # GPT-2
+            shape: dict[str, Any] = {"r": args.lora_rank, "lora_alpha": args.lora_rank, "fan_in_fan_out": transposed}
+            config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **shape)
+            model = peft.get_peft_model(model, config)
+        self.model, self.weights = model.eval(), [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in self.weights:
+            weight.data = weight.data.float()  # in half precision, small updates would round away
+        self.logps_of = plain_logps
+        path = self.prepare(chat, args.gradient_checkpointing)
+        self.optimizer = torch.optim.AdamW(self.weights, weight_decay=0, fused=True)
+        count = sum(weight.numel() for weight in self.weights)
+        say(f"{args.model}: training {count:,} weights on {self.device} in {chat.dtype}, {path}")
+
+    def prepare(self, chat: Chat, checkpointing: bool) -> str:
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        for layer in self.model.modules():
+            if checkpointing and isinstance(layer, GradientCheckpointingLayer):  # its own switch needs train mode
+                layer.forward = partial(torch.utils.checkpoint.checkpoint, layer.forward, use_reentrant=False)
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)  # a process with no pair in a batch still joins the sum
+        return "plain path, without the add-on"
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        return self.args.lr or (1e-4 if self.args.lora_rank else 1e-6)
+
+    def logps(self, pairs: list[Pair]) -> Tensor:
+        with self.autocast():
+            return self.logps_of(self.model, pairs)
+
+    def my_packs(self, batch: list[Pair]) -> list[list[int]]:
+        """The places in the batch that are this process's to score, in groups of up to pack_tokens."""
+        packs: list[list[int]] = []
+        for i in my_share(sorted(range(len(batch)), key=lambda i: -tokens(batch[i]))):
+            if not packs or sum(tokens(batch[j]) for j in [*packs[-1], i]) > self.pack_tokens:
+                packs.append([])
+            packs[-1].append(i)
+        return packs
+
+    def sum_over_processes(self, logp: Tensor) -> None:
+        if dist.is_initialized():
+            for tensor in logp, *(weight.grad for weight in self.weights):
+                dist.all_reduce(tensor)
+
+    @torch.no_grad()
+    def score(self, batch: list[Pair]) -> Tensor:
+        logp = torch.zeros(len(batch), 2, device=self.device)
+        for places in self.my_packs(batch):
+            logp[places] = self.logps([batch[i] for i in places])
+        return sum(gather(logp.cpu()), torch.zeros(len(batch), 2))
 
 
 def demo_rows() -> list[dict[str, Any]]:
@@ -383,489 +999,166 @@ def demo_rows() -> list[dict[str, Any]]:
     return rows
 
 
-def read_rows(name: str, split: str) -> Iterator[Any]:
-    """The rows of the demo, a hub dataset or a file. Text is never given a type: '42' and 'None' stay as written."""
-    kind = Path(name.lower().removesuffix(".gz")).suffix
-    if name == "demo":
-        yield from demo_rows()
-    elif kind == ".parquet":
-        import pyarrow.parquet
+@dataclass(slots=True)
+class Example:
+    row: int  # counted from 0 in the source
+    columns: dict[str, Any]  # the row as it was
+    prompt: Messages
+    text: str  # the generation prompt
+    replies: list[str]  # as the model would write them, chosen first; fewer if the row lacks them
 
-        for batch in pyarrow.parquet.ParquetFile(name).iter_batches(1024):
-            yield from batch.to_pylist()
-    elif kind in (".json", ".jsonl", ".csv", ".tsv"):
-        with (gzip.open if name.lower().endswith(".gz") else open)(name, "rt", encoding="utf-8-sig") as file:
-            yield from read_table(file) if kind in (".csv", ".tsv") else read_json(file)
-    elif Path(name).is_file():
-        raise ValueError("a file's name must end in .json, .jsonl, .csv or .tsv (each may add .gz), or .parquet")
-    else:
+
+@extended("data")
+class Data:
+    """Rows in, pairs out. Training sees what inference sees: the generation prompt, the reply, one terminator."""
+
+    def __init__(self, args: Args, chat: Chat) -> None:
+        self.args, self.chat, self.limit = args, chat, min(args.max_length, chat.context)
+        self.unused: set[str] = set()
+        self.notes: dict[str, list[int]] = defaultdict(list)  # the rows that were skipped or cut, by reason
+
+    def rows(self, name: str) -> Iterable[Any]:
+        if name.lower().endswith((".json", ".jsonl")):
+            return read_json(name)
         import datasets
 
-        yield from datasets.load_dataset(name, split=split)
+        if name.lower().endswith(".parquet"):
+            return datasets.Dataset.from_parquet(name)
+        is_table = Path(name).is_file() or datasets.load_dataset_builder(name).name == "csv"
+        require(not is_table, f"{name} {NEEDS_ADD_ON}")  # datasets would read a cell of 007 as 7
+        return datasets.load_dataset(name, split=self.args.split)
 
+    def standard(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Alone, a row must be text in one of TRL's shapes, with no other field that could be part of the prompt."""
+        others = "system system_prompt history conversations instruction question context input tools image images"
+        has_chats = isinstance(row.get("chosen"), list) and len(row["chosen"]) > 1
+        odd = row.keys() & {*others.split(), *([] if has_chats else ["messages"])}
+        odd |= {key for key in row if "chosen" not in row and re.search("chosen|preferred", key)}
+        for key in row.keys() & {"prompt", "chosen", "rejected"}:
+            if not is_plain(row[key]) or (key == "prompt" and has_chats and isinstance(row[key], list)):
+                odd.add(key)
+        if odd:
+            raise ValueError(f"what it holds under {sorted(odd)} {NEEDS_ADD_ON}")
+        return row
 
-def read_table(file: Any) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(MAX_ROW)
-    first = next((line for line in file if line.strip()), "")
-    reader = csv.reader(chain([first], file), delimiter=max(",;\t", key=first.count), strict=True)
-    header = next(reader)
-    for row, cells in enumerate(cells for cells in reader if "".join(cells).strip()):
-        if len(cells) != len(header) or len(set(filter(None, header))) < len(list(filter(None, header))):
-            raise ValueError(f"row {row} has {len(cells)} cells under {header}; each needs a name of its own")
-        if any(re.match(r"""\[\s*\{\s*['"](role|content|from)['"]""", cell) for cell in cells):
-            raise ValueError(f"row {row} has a chat flattened into a cell; save chats as JSONL or Parquet")
-        yield dict(zip(header, cells))
+    def render(self, prompt: Messages, replies: Messages) -> tuple[str, list[str]]:
+        """The generation prompt, and each reply as the model would write it. The template is checked, not trusted."""
+        chat, (tail, terminator) = self.chat, self.chat.ending
+        text, written = chat.render(prompt), []
+        holds = all(chat.defuse(turn["content"].strip()) in text for turn in prompt)
+        for reply in replies:
+            content = reply["content"].removesuffix(terminator).removesuffix(chat.tokenizer.eos_token or "")
+            before, _, rest = chat.render([*prompt, reply | {"content": content}], False).partition(text)
+            holds = holds and not before and chat.defuse(content.strip()) in rest and "</think>" not in content
+            written.append(rest.removesuffix(tail) + terminator)
+        if not holds:
+            raise ValueError(f"reasoning, or a template that does more than append each turn, {NEEDS_ADD_ON}")
+        return text, written
 
-
-def as_text(value: Any) -> str:
-    if isinstance(value, list):
-        if any(not isinstance(part, dict) or part.get("type") != "text" for part in value):
-            raise Skip("a content part is not text")
-        return "".join(as_text(part.get("text")) for part in value)
-    if isinstance(value, dict | bytes):
-        raise ValueError(f"found {str(value)[:80]} in place of text")
-    return "" if value is None else str(value)
-
-
-def as_messages(value: Any, role: str) -> Messages:
-    """A list of turns in OpenAI's or ShareGPT's form, one such turn, or bare text said by `role`."""
-    messages = []
-    for turn in value if isinstance(value, list) else [value]:
-        turn = turn if isinstance(turn, dict) else {"role": role, "content": turn}
-        speaker = str(turn.get("role") or turn.get("from")).lower()
-        speaker = {"human": "user", "gpt": "assistant"}.get(speaker, speaker)
-        if speaker not in ("system", "user", "assistant"):
-            raise Skip(f"the role '{speaker}' is not supported")
-        for key in ("tool_calls", "function_call", "reasoning_content", "thinking"):
-            if turn.get(key):
-                raise Skip(f"'{key}' is not supported")
-        content = as_text(turn.get("content", turn.get("value")))
-        if content.strip() or speaker != "system":
-            messages.append({"role": speaker, "content": content})
-    return messages
-
-
-def split_transcript(text: str) -> Messages:
-    parts = re.split(r"\n\n(Human|Assistant): ?", "\n\n" + text.lstrip())
-    return as_messages([{"role": role, "content": said} for role, said in zip(parts[1::2], parts[2::2])], "user")
-
-
-def parse_row(row: Any) -> tuple[Messages, list[str]]:
-    """Bring any of the common shapes to one: the turns that both sides share, and the last turn of each."""
-    if not isinstance(row, dict):
-        raise ValueError(f"found {str(row)[:80]}, but {ACCEPTED}")
-    row = {key.strip().lower(): value for key, value in row.items() if value not in (None, "", [])}
-    for key in ("tools", "images", "image"):
-        if key in row:
-            raise Skip(f"'{key}' is not supported")
-    asked = [row[key] for key in ("instruction", "prompt", "question", "context", "input") if key in row]
-    turns = [value for value in (row.get("conversations"), *asked, row.get("messages")) if isinstance(value, list)]
-    question = "" if turns else "\n\n".join(dict.fromkeys(map(as_text, asked)))
-    if re.match(r"\s*Human:.*\n\nAssistant: ?$", question, re.DOTALL):
-        prompt = split_transcript(question)[:-1]
-    else:
-        prompt = as_messages(turns[0] if turns else question or [], "user")
-    history = [as_messages(said, role)[0] for t in row.get("history", []) for said, role in zip(t, ROLES)]
-    chats = []
-    for side in (row[key] for key in ("chosen", "rejected") if key in row):
-        is_transcript = isinstance(side, str) and re.match(r"\n\nHuman:" if prompt else r"\s*Human:", side)
-        chat = split_transcript(side) if is_transcript else as_messages(side, "assistant")
-        if not chat or chat[-1]["role"] != "assistant":
-            raise Skip("a chat does not end with the assistant")
-        is_whole = chat[0]["role"] != "assistant" or all(turn in chat[:-1] for turn in prompt)
-        chats.append(chat if is_whole else history + prompt + chat)
-    if len(chats) == 2 and chats[0][:-1] != chats[1][:-1]:
-        raise Skip("the chats differ before the last turn")
-    if chats:
-        prompt = chats[0][:-1]
-    else:
-        prompt = history + (prompt[:-1] if prompt and prompt[-1]["role"] == "assistant" else prompt)
-    if not any(turn["content"].strip() for turn in prompt):
-        raise Skip("no prompt")
-    system = [turn for turn in as_messages(row.get("system"), "system") if turn not in prompt]
-    return system + prompt, [chat[-1]["content"] for chat in chats if chat[-1]["content"].strip()]
-
-
-class Source:
-    """The examples in --dataset, and a tally of the rows that were skipped or cut."""
-
-    def __init__(self, args: Args) -> None:
-        self.args, self.digest, self.first = args, hashlib.sha256(), ""
-        self.notes: dict[str, list[int]] = defaultdict(list)
-
-    def __iter__(self) -> Iterator[Example]:
+    def read(self) -> Iterator[Example]:
         name = self.args.dataset
         with blame(name):
-            for number, row in enumerate(islice(read_rows(name, self.args.split), self.args.max_samples)):
-                self.first = self.first or f"row 0 has the columns {list(row) if isinstance(row, dict) else []}"
+            rows = islice(demo_rows() if name == "demo" else self.rows(name), self.args.max_samples)
+            for number, row in enumerate(progress(rows, "read", unit=" rows", delay=2)):
                 with blame(f"{name}, row {number}"):
                     try:
-                        prompt, replies = parse_row(row)
-                        text = "\0".join([*chain(*(turn.values() for turn in prompt)), "", *replies])
-                        require(len(text) <= MAX_ROW, f"{name}, row {number}: over {MAX_ROW:,} characters")
-                        self.digest.update(f"{number} {text}".encode())
-                    except (Skip, UnicodeEncodeError) as skip:
-                        self.notes[f"skipped, {skip if isinstance(skip, Skip) else 'broken Unicode'}"].append(number)
-                        continue
-                yield Example(number, prompt, replies)
+                        yield self.example(number, row if isinstance(row, dict) else {"prompt": row})
+                    except Skip as skip:
+                        self.notes[f"skipped, {skip}"].append(number)
 
-    def render(self, example: Example, chat: Chat) -> list[str]:
-        """The text of the prompt, then of the whole chat with each reply."""
-        with blame(f"{self.args.dataset}, row {example.row}: the model's chat template"):
-            texts = [chat.render(example.prompt), *(chat.render_reply(example.prompt, r) for r in example.replies)]
-            shown = texts[0].replace(chat.BREAK, "")
-            if any(turn["role"] == "system" and turn["content"].strip() not in shown for turn in example.prompt):
-                raise ValueError("it drops the system turn")
-        return texts
+    def example(self, number: int, columns: dict[str, Any]) -> Example:
+        row = {key.strip().lower(): value for key, value in columns.items() if value not in (None, "", [])}
+        row = self.standard(row)
+        self.unused |= row.keys() - {"prompt", "chosen", "rejected"}
+        prompt, replies = split_row(row)
+        return Example(number, columns, prompt, *self.render(prompt, replies))
 
-    def tokenize(self, examples: Iterable[Example], chat: Chat) -> list[Pair]:
-        pairs, limit = [], min(self.args.max_length, chat.context)
-        for chunk in chunks(progress(examples, "tokenize", unit=" rows", delay=2, leave=False), 256):
-            texts = [self.render(example, chat) for example in chunk]
-            ids = iter(chat.encode(list(chain(*texts))))
-            for example, own in zip(chunk, texts):
-                prompt, *wholes = islice(ids, len(own))
-                if len(wholes) < 2:
-                    self.notes["skipped, a reply is missing or empty"].append(example.row)
-                    continue
-                # Tokens merge across the seam, so the prompt is what all three encodings start with.
-                columns = zip(prompt, wholes[0][:-1], wholes[1][:-1])
-                shared = len(list(takewhile(lambda ids: ids[0] == ids[1] == ids[2], columns)))
-                if not shared:
-                    self.notes["skipped, no token of the prompt stands apart from the reply"].append(example.row)
-                    continue
-                longest = max(map(len, wholes))
-                prompt = chat.cut(prompt[:shared], max(limit - (longest - shared), limit // 2))
-                chosen, rejected = (array("i", whole[shared : shared + limit - len(prompt)]) for whole in wholes)
-                if chosen == rejected:
-                    self.notes[f"skipped, identical replies{' once cut' * (longest > limit)}"].append(example.row)
-                    continue
-                if longest > limit:
-                    self.notes[f"cut to {limit} tokens"].append(example.row)
-                pairs.append(Pair(example.row, preview(example.prompt), array("i", prompt), (chosen, rejected)))
-        return pairs
+    def reply_ids(self, prompt: str, reply: str) -> list[int]:
+        start, ids = self.chat.encode(prompt[-32:]), self.chat.encode(prompt[-32:] + reply)
+        if ids[: len(start)] != start:  # a token merged across the seam; with a noncharacter, none can
+            start, ids = self.chat.encode("\ufdd1"), self.chat.encode("\ufdd1" + reply)
+        return ids[len(start) :]
+
+    def tokenize(self, examples: Iterable[Example]) -> Iterator[Pair]:
+        for example in examples:
+            if len(set(example.replies)) < 2:
+                reason = "identical replies" if len(example.replies) == 2 else "a reply is missing or empty"
+                self.notes[f"skipped, {reason}"].append(example.row)
+                continue
+            whole, replies = self.chat.encode(example.text), [self.reply_ids(example.text, r) for r in example.replies]
+            longest = max(map(len, replies))
+            prompt = array("i", self.chat.cut(whole, max(self.limit - longest, self.limit // 2)))
+            chosen, rejected = (array("i", reply[: self.limit - len(prompt)]) for reply in replies)
+            if chosen == rejected:
+                self.notes["skipped, identical replies once cut"].append(example.row)
+                continue
+            if len(prompt) < len(whole):
+                self.notes[f"cut to {self.limit} tokens: the prompt lost its start"].append(example.row)
+            if len(prompt) + longest > self.limit:
+                self.notes[f"cut to {self.limit} tokens: a reply lost its end"].append(example.row)
+            yield Pair(
+                prompt, chosen, rejected, row=example.row, preview=preview(example.prompt), group=hash(example.text)
+            )
+
+    def hold_out(self, pairs: list[Pair]) -> list[Pair]:
+        groups = list(dict.fromkeys(pair.group for pair in pairs))
+        held = set(groups[: min(round(self.args.val_fraction * len(groups)), len(groups) - 1)])
+        return [pair for pair in pairs if pair.group in held]
+
+    def divide(self, examples: Iterable[Example]) -> None:
+        """Training pairs, --flip-rate of them with the wrong label, and held-out pairs. No prompt is in both."""
+        rng, pairs = random.Random(self.args.seed), list(self.tokenize(examples))
+        pairs = rng.sample(pairs, len(pairs))
+        self.held_out = self.hold_out(pairs)
+        self.held_groups = {pair.group for pair in self.held_out}
+        self.train = [pair for pair in pairs if pair.group not in self.held_groups]
+        for pair in rng.sample(self.train, round(self.args.flip_rate * len(self.train))):
+            pair.chosen, pair.rejected, pair.flipped = pair.rejected, pair.chosen, True
 
     def report(self, usable: int, what: str) -> None:
         if self.args.dataset == "demo":
             say("This is DEMO DATA: made-up reviews in which the glad one wins. Train on your own with --dataset.")
-        say(f"{self.args.dataset}: {usable} {what}")
+        say(f"{self.args.dataset}: {usable} {what}; unused columns: {', '.join(sorted(self.unused)) or 'none'}")
         for note, rows in self.notes.items():
             say(f"  {len(rows)} {note} (row {', '.join(map(str, rows[:8]))}{', ...' * (len(rows) > 8)})")
-        require(usable, f"{self.args.dataset} has no usable rows: {self.first or 'it is empty'}, and {ACCEPTED}")
+        require(usable, f"{self.args.dataset} has no usable rows: {self.advice()}")
+
+    def advice(self) -> str:
+        return f"any shape but prompt, chosen and rejected {NEEDS_ADD_ON}"
 
 
 def preview(prompt: Messages) -> str:
-    return next((turn["content"] for turn in prompt if turn["role"] == "user"), prompt[0]["content"])[:120]
+    return next(turn["content"] for turn in prompt if turn["role"] == "user")[:120]
 
 
-def split_and_flip(pairs: list[Pair], args: Args) -> tuple[list[Pair], list[Pair]]:
-    """Training pairs, --flip-rate of them with the wrong label, and held-out pairs, all with the right one."""
-    rng = random.Random(args.seed)
-    pairs = rng.sample(pairs, len(pairs))
-    held = min(round(args.val_fraction * len(pairs)), max(len(pairs) - 1, 0))
-    for pair in rng.sample(pairs[held:], round(args.flip_rate * (len(pairs) - held))):
-        pair.replies, pair.flipped = pair.replies[::-1], True
-    return pairs[held:], pairs[:held]
-
-
-# --- end data ---
-
-
-# --- begin loading (owner: offline_dpo_cov.py) ---
-def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
-    gpu = torch.cuda.is_available()
-    bf16 = dtype == "bf16" or (dtype == "auto" and gpu and torch.cuda.is_bf16_supported(including_emulation=False))
-    device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-    return device, torch.bfloat16 if bf16 else torch.float32
-
-
-def load_model(name: str, chat: Chat, device: torch.device, dtype: torch.dtype, head: str = "CausalLM") -> Any:
-    """The model with its adapter, if it is one. It stays in eval mode: dropout would blur the log-ratios."""
-    import peft
-    import transformers as hf
-
-    gc.collect()  # an earlier model may still hold its memory
-    hf.utils.logging.disable_progress_bar()
-    with blame(f"cannot load {name}"):
-        base = str(Path(chat.base).resolve()) if Path(chat.base).is_dir() else chat.base  # an adapter saves this path
-        options = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": False, "output_loading_info": True}
-        if getattr(chat.config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
-        model, info = getattr(hf, f"AutoModelFor{head}").from_pretrained(base, **options)
-        require(not info["missing_keys"], f"{name} is no {head} model: it lacks {sorted(info['missing_keys'])[:3]}")
-        if chat.is_adapter:
-            model = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
-            require(not model.active_peft_config.is_prompt_learning, f"{name}: prompt tuning is not supported")
-            model.active_peft_config.base_model_name_or_path = base
-    return model.eval()
-
-
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear, but through oneDNN for fp32 on a CPU, where torch's default library runs AMD chips at half speed."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
-
-
-class Linear(torch.autograd.Function):
-    """x W' + bias + (x A') B' for rows x. LoRA's share is added in place, forward and backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
-        low = None if a is None else matmul(x, a)
-        ctx.save_for_backward(x, weight, a, b, low)
-        out = matmul(x, weight, bias)
-        return out if low is None or b is None else out.addmm_(low, b.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        to_x = matmul(grad, weight.T)
-        to_weight = grad.T @ x if ctx.needs_input_grad[1] else None
-        to_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        if a is None:
-            return to_x, to_weight, to_bias, None, None
-        to_low = matmul(grad, b.T)
-        return to_x.addmm_(to_low, a), to_weight, to_bias, to_low.T @ x, (low.T @ grad).T
-
-
-def speed_up(model: Any, dtype: torch.dtype) -> Any:
-    """Route the model's plain and plain-LoRA linear layers through Linear, which computes in `dtype`."""
-    from peft.tuners import lora
-    from transformers.pytorch_utils import Conv1D
-
-    def forward(layer: Any, adapter: Any, x: Tensor) -> Tensor:
-        weight, a, b = layer.weight.T if type(layer) is Conv1D else layer.weight, None, None
-        if adapter:
-            a, b = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight * adapter.scaling["default"]
-        inputs = (t if t is None else t.to(dtype) for t in (x.reshape(-1, x.shape[-1]), weight, layer.bias, a, b))
-        return Linear.apply(*inputs).view(*x.shape[:-1], len(weight))
-
-    for module in model.modules():
-        is_lora = type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values())
-        layer = module.base_layer if is_lora else module
-        if type(layer) in (torch.nn.Linear, Conv1D):
-            module.forward = partial(forward, layer, module if is_lora else None)
-    return model
-
-
-# --- end loading ---
-
-
-# --- begin policy (owner: offline_dpo_cov.py) ---
-def packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, layout: list[int], **options: Any
-) -> tuple[Tensor, None]:
-    """Attention over a row of (prompt, chosen, rejected) spans: a reply sees its own prompt and itself."""
-    window, cap, scale = (options.get(name) for name in ("sliding_window", "softcap", "scaling"))
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        n, before = k.shape[2], k.shape[2] - q.shape[2]  # the queries are the last of the keys
-        if not before and not cap and (not window or n <= window):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        seen = q.new_ones(n - before, n, dtype=torch.bool).tril(before).triu(before + 1 - (window or n))
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if not cap:
-            return F.scaled_dot_product_attention(q, k, v, seen, scale=scale)
-        scores = cap * torch.tanh(q @ k.mT * (scale or q.shape[-1] ** -0.5) / cap)
-        return scores.masked_fill(~seen, -math.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-
-    out = []
-    for prompt, chosen, rejected in chunks(zip(*(x.split(layout, 2) for x in (query, key, value))), 3):
-        out.append(attend(*(torch.cat(spans, 2) for spans in zip(prompt, chosen))))
-        (q, k, v), n = (torch.cat(spans, 2) for spans in zip(prompt, rejected)), rejected[0].shape[2]
-        # The prompt's outputs are known by now, but after a short one the causal kernel still beats a mask.
-        out.append(attend(q if 2 * prompt[0].shape[2] < n else rejected[0], k, v)[:, :, -n:])
-    return torch.cat([part.transpose(1, 2) for part in out], 1), None
-
-
-class Policy:
-    """The language model under training, and the log-probs that it gives to the two replies of each pair."""
-
-    def __init__(self, args: Args, chat: Chat) -> None:
-        import peft
-        import transformers as hf
-
-        self.device, self.dtype = pick_device(args.dtype)
-        self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
-        torch.manual_seed(args.seed)
-        model = load_model(args.model, chat, self.device, self.dtype if args.lora_rank else torch.float32)
-        if not args.lora_rank:
-            model = (model.merge_and_unload() if chat.is_adapter else model).requires_grad_()
-        elif not chat.is_adapter:
-            transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2
-            shape: dict[str, Any] = {"r": args.lora_rank, "lora_alpha": args.lora_rank, "fan_in_fan_out": transposed}
-            config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **shape)
-            model = peft.get_peft_model(model, config)
-        self.model, self.lm = model.eval(), model.get_base_model() if args.lora_rank else model
-        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        for weight in self.weights:
-            weight.data = weight.data.float()  # in bf16, small updates would round away
-        speed_up(model, self.dtype)
-        for layer in model.modules():
-            if args.gradient_checkpointing and isinstance(layer, hf.modeling_layers.GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        hf.AttentionInterface.register("packed", packed_attention)
-        self.config, self.own_attention = self.lm.config.get_text_config(), self.lm.config._attn_implementation
-        objection = self.check_fast_path(min(args.max_length, chat.context))
-        self.logps = self.plain_logps if objection else self.fast_logps
-        path = f"plain path, since {objection}" if objection else "fast path"
-        count = sum(map(torch.numel, self.weights))
-        say(f"{args.model}: training {count:,} weights on {self.device} in {self.dtype}, {path}")
-
-    def plain(self) -> Any:
-        """The model, ready for an ordinary forward pass."""
-        self.config._attn_implementation = self.own_attention
-        return self.model
-
-    def plain_logps(self, pairs: list[Pair]) -> Tensor:
-        """[pairs, 2], one sequence at a time. This is the definition, which fast_logps must reproduce."""
-        sums = []
-        for pair in pairs:
-            for reply in pair.replies:
-                ids = torch.tensor([[*pair.prompt, *reply]], device=self.device)
-                with self.autocast():
-                    logits = self.plain()(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(reply)).logits
-                sums.append(-F.cross_entropy(logits[0, -len(reply) :].float(), ids[0, -len(reply) :], reduction="sum"))
-        return torch.stack(sums).view(-1, 2)
-
-    def fast_logps(self, pairs: list[Pair]) -> Tensor:
-        """[pairs, 2], from one row of prompt, chosen, rejected, prompt, ...: no padding, and no prompt twice."""
-        ids: list[int] = []
-        positions: list[int] = []
-        sources: list[int] = []  # for each reply token, the place in the row that predicts it
-        for pair in pairs:
-            ids += pair.prompt
-            positions += range(len(pair.prompt))
-            prompt_end = len(ids) - 1
-            for reply in pair.replies:
-                sources += [prompt_end, *range(len(ids), len(ids) + len(reply) - 1)]
-                positions += range(len(pair.prompt), len(pair.prompt) + len(reply))
-                ids += reply
-        replies = [reply for pair in pairs for reply in pair.replies]
-        tensor = partial(torch.tensor, device=self.device)
-        self.config._attn_implementation = "packed"  # and so it stays, for a backward pass that recomputes
-        row = {"input_ids": tensor([ids]), "position_ids": tensor([positions]), "use_cache": False}
-        with self.autocast():
-            hidden = self.lm.base_model(**row, layout=[n for pair in pairs for n in pair.lengths])[0][
-                0, tensor(sources)
-            ]
-            size = max(1, 2 ** (23 if hidden.is_cpu else 27) // self.config.vocab_size)  # logits held at once
-            tokens = torch.cat(
-                list(map(self.token_logps, hidden.split(size), tensor(list(chain(*replies))).split(size)))
-            )
-        return torch.stack([span.sum() for span in tokens.split(list(map(len, replies)))]).view(-1, 2)
-
-    def token_logps(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probs of a few tokens. Their logits are not kept for the backward pass."""
-        head, config = self.lm.get_output_embeddings(), self.config
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        cap = getattr(config, "final_logit_softcapping", None)
-
-        def score(hidden: Tensor) -> Tensor:
-            logits = head(hidden * scale).float()
-            return -F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="none")
-
-        if not hidden.requires_grad:
-            return score(hidden)
-        if any(weight.requires_grad for weight in head.parameters()):
-            return checkpoint(score, hidden, use_reentrant=False)
-        # Under a frozen head a log-prob depends on one hidden state alone: take its slope now, and keep just that.
-        logps = score(leaf := hidden.detach().requires_grad_())
-        (slope,) = torch.autograd.grad(logps.sum(), leaf)
-        return logps.detach() + ((hidden - hidden.detach()) * slope).sum(-1)
-
-    def check_fast_path(self, limit: int) -> str:
-        """Why the fast path is wrong for this model, or '' if it agrees with the plain one."""
-        rng = random.Random(0)
-        windows = (
-            getattr(self.config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")
+def is_plain(value: Any) -> bool:
+    """Whether a field is turns of text, or text that is no transcript, no chat as JSON and no template's output."""
+    if not isinstance(value, list):
+        return isinstance(value, str) and not re.match(
+            r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||.*\[INST)", value
         )
-        reach = max((2 * window for window in windows if window and window < limit), default=0)
-
-        def probe(*lengths: int) -> Pair:
-            prompt, chosen, rejected = (rng.choices(range(self.config.vocab_size), k=n) for n in lengths)
-            return Pair(0, "", prompt, (chosen, rejected))
-
-        reply = min(4, limit // 2)
-        pairs = [probe(min(max(reach, 8), limit - reply), reply, reply), probe(1, reply, 1)]
-        embedded: list[Tensor] = []
-        hook = self.lm.get_input_embeddings().register_forward_hook(lambda *io: embedded.append(io[2].requires_grad_()))
-        try:
-            fast = self.fast_logps(pairs)
-            # Rounding could hide a small leak, but the last reply's gradient to other spans must be exactly 0.
-            if torch.autograd.grad(fast[1, 1], embedded[0])[0][0, : sum(pairs[0].lengths)].any():
-                return "its layers carry state from one packed sequence to the next"
-        except Exception as error:
-            return f"packed rows raise {type(error).__name__}"
-        finally:
-            hook.remove()
-        with torch.no_grad():
-            plain = self.plain_logps(pairs)
-        gap = ((fast - plain).norm() / plain.norm()).item()
-        return "" if gap < (2e-5 if self.dtype == torch.float32 else 2e-2) else f"packed rows are off by {gap:.3%}"
+    is_turns = all(isinstance(turn, dict) and turn.keys() == {"role", "content"} for turn in value)
+    return is_turns and all(t["role"] in ("system", "user", "assistant") and type(t["content"]) is str for t in value)
 
 
-# --- end policy ---
+def split_row(row: dict[str, Any]) -> tuple[Messages, Messages]:
+    """The turns that both sides of a standard row share, and the last turn of each."""
 
+    def as_turns(key: str, role: str) -> Messages:
+        turns = [{"role": role, "content": row[key]}] if isinstance(row.get(key), str) else row.get(key, [])
+        return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
 
-# --- begin training (owner: offline_dpo_cov.py) ---
-def my_share(items: list[Any], costs: list[int]) -> list[Any]:
-    """This process's items, costliest first, when each in turn goes to the process with the least work."""
-    rank, loads = (dist.get_rank(), [0] * dist.get_world_size()) if dist.is_initialized() else (0, [0])
-    mine = []
-    for cost, item in sorted(zip(costs, items), key=lambda entry: -entry[0]):
-        idlest = loads.index(min(loads))
-        loads[idlest] += cost
-        mine += [item] * (idlest == rank)
-    return mine
-
-
-def gather(value: Any) -> list[Any]:
-    """The value that each process holds."""
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if dist.is_initialized():
-        dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def run_folder(args: Args, script: str) -> Iterator[Path]:
-    """Join the other processes under torchrun, and hold a run folder that is new or is being resumed."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group(timeout=timedelta(days=1))  # one process may wait long for another's judge
-    folder = gather(args.output_dir or Path(f"runs/{script}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"))[0]
-    with ExitStack() as stack:
-        if is_main():
-            with blame(f"cannot use {folder}"):
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        taken = [name for name in ("args.json", "metrics.jsonl", "pairs.jsonl", "model") if (folder / name).exists()]
-        message = f"{folder} already holds {', '.join(taken)}: add --resume, or choose another --output-dir"
-        require(not taken or (args.resume and "args.json" in taken), message)
-        try:
-            yield folder
-        finally:
-            if is_main() and not args.output_dir and not (folder / "args.json").exists():
-                shutil.rmtree(folder)  # a refused run leaves nothing behind
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def describe(args: Args, source: Source, folder: Path) -> dict[str, Any]:
-    """The content of args.json. If the run has begun, whatever sets its result must be as it was."""
-    record = json.loads(json.dumps(asdict(args), default=str)) | {"data_sha256": source.digest.hexdigest()}
-    if (folder / "args.json").exists():
-        with blame(folder / "args.json"):
-            saved = json.loads((folder / "args.json").read_text("utf-8"))
-        free = ("resume", "output_dir", "save_every", "track", "pack_tokens", "gradient_checkpointing")
-        changed = [f"{key} was {saved.get(key)}" for key in record if key not in free and record[key] != saved.get(key)]
-        require(not changed, f"cannot resume {folder} with other flags or data: {', '.join(changed)}")
-    versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
-    return record | {"versions": versions, "format_version": 1}
+    prompt, sides = as_turns("prompt", "user"), [as_turns(key, "assistant") for key in ("chosen", "rejected")]
+    chats = [side if len(side) > 1 else prompt + side for side in sides if side]
+    if any(chat[-1]["role"] != "assistant" for chat in chats):
+        raise Skip("a chat does not end with the assistant")
+    if any(chat[:-1] != chats[0][:-1] for chat in chats):
+        raise Skip("the chats differ before the last turn")
+    turns = chats[0] if chats else prompt
+    if not any(turn["content"].strip() for turn in turns if turn["role"] == "user"):
+        raise Skip("no prompt")
+    replies = [chat[-1] for chat in chats if chat[-1]["content"].strip() or "tool_calls" in chat[-1]]
+    return turns[:-1] if turns[-1]["role"] == "assistant" else turns, replies
 
 
 def write_lines(path: Path, records: Iterable[Any]) -> None:
@@ -874,588 +1167,150 @@ def write_lines(path: Path, records: Iterable[Any]) -> None:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def shuffled_batches(pairs: list[Pair], args: Args) -> list[list[Pair]]:
-    rng = random.Random(f"order {args.seed}")
-    return [batch for _ in range(args.epochs) for batch in chunks(rng.sample(pairs, len(pairs)), args.batch_size)]
+@extended("run")
+class Run:
+    """The run folder: args.json, the log, the checkpoint and the results. Only the main process writes."""
 
+    FILES = "args.json metrics.jsonl checkpoint.pt pairs.jsonl model samples.jsonl iteration* cache events.out.*"
+    MAY_CHANGE = "output_dir resume save_every track pack_tokens gradient_checkpointing versions model dataset"
 
-class Trainer:
-    """Minimizes dpo_cov_loss over batches of pairs, and keeps the run folder's logs and checkpoint."""
+    def __init__(self, args: Args, script: str) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # under torchrun; one process may wait long for another's judge
+            if torch.cuda.is_available():
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(days=1))
+        default = Path(f"runs/{script}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}")
+        self.args, self.folder = args, gather(args.output_dir or default)[0]
+        found = sorted(path.name for pattern in self.FILES.split() for path in self.folder.glob(pattern))
+        way_out = "add --resume, or choose another --output-dir" if "args.json" in found else "choose another folder"
+        require(not found or (args.resume and "args.json" in found), f"{self.folder} already holds {found}: {way_out}")
+        is_trained = "pairs.jsonl" in found or read_log(self.folder / "metrics.jsonl")
+        require("checkpoint.pt" in found or not is_trained, f"{self.folder} was trained, and has no checkpoint.pt left")
+        with blame(self.folder / "args.json"):
+            self.saved = json.loads((self.folder / "args.json").read_bytes()) if found else {}
 
-    def __init__(self, policy: Policy, args: Args, folder: Path, record: dict[str, Any]) -> None:
+    def __enter__(self) -> Self:
+        self.lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        with blame(f"cannot use {self.folder}"):
+            if is_main():
+                self.lock.acquire()  # which also makes the folder
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self.lock.release()
+        if dist.is_initialized() and not error:
+            dist.destroy_process_group()
+
+    def start(self, policy: Policy, data: Data, samples: Iterable[Pair] = (), prompts: Any = None) -> None:
+        """Write args.json, or go on from the checkpoint. Nothing is written until the run is known to be the same."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self.policy, self.args, self.folder, self.step = policy, args, folder, 0
-        self.ref_logps: dict[tuple[str, int], list[float]] = {}  # all that is kept of the reference
-        self.last_seen: dict[tuple[str, int], tuple[float, float]] = {}  # z and xi
-        # All gradients are views of one vector, which is summed over processes and clipped in a single call.
-        self.gradient = torch.zeros(sum(map(torch.numel, policy.weights)), device=policy.device)
-        for weight, part in zip(policy.weights, self.gradient.split(list(map(torch.numel, policy.weights)))):
-            weight.grad = part.view_as(weight)
-        lr = args.lr or (1e-4 if args.lora_rank else 1e-6)
-        self.optimizer = torch.optim.AdamW(policy.weights, lr, weight_decay=0, fused=True)
-        if (folder / "checkpoint.pt").exists():
-            with blame(folder / "checkpoint.pt"), torch.no_grad():
-                state = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
-                self.step, self.ref_logps, self.last_seen = state["step"], state["ref_logps"], state["last_seen"]
-                self.optimizer.load_state_dict(state["optimizer"])
-                for weight, saved in zip(policy.weights, state["weights"], strict=True):
-                    weight.copy_(saved)
-            say(f"Resuming after step {self.step}")
-        gather(None)  # no process may write until all have read
-        if is_main():
-            if not (folder / "args.json").exists():
-                write_lines(folder / "args.json", [record])
-            with (folder / "metrics.jsonl").open("a+b") as log:  # drop the steps that the checkpoint has not seen
-                log.seek(0)
-                log.truncate(sum(map(len, islice(log, self.step))))
-            if args.track:
-                import wandb
-
-                wandb.init(project="dpo-cov", name=folder.name, config=record, sync_tensorboard=True)
-            self.board = SummaryWriter(str(folder), purge_step=self.step + 1)
-
-    def loss(self, logp: Tensor, pairs: list[Pair]) -> tuple[Tensor, dict[str, Tensor]]:
-        ref_logp = logp.new_tensor([self.ref_logps[pair.key] for pair in pairs])
-        length = logp.new_tensor([pair.lengths[1:] for pair in pairs])
-        anchor = logp.new_tensor([pair.anchor for pair in pairs])
-        args = self.args
-        loss, parts = dpo_cov_loss(logp, ref_logp, length, args.beta, args.lam, args.eta, args.omega, anchor)
-        return loss, parts | {"reward": args.beta * (logp - ref_logp)}
-
-    def score(self, batch: list[Pair], backward: bool = False) -> Tensor:
-        """The batch's log-probs, worked out in packs; with `backward`, also this process's part of the gradient."""
-        sizes = [sum(pair.lengths) for pair in batch]
-        budget = self.args.pack_tokens or (1024 if self.gradient.is_cpu else 4096)
-        packs: list[list[int]] = []
-        for i in my_share(list(range(len(batch))), sizes):
-            roomy = next((pack for pack in packs if sum(sizes[j] for j in pack) + sizes[i] <= budget), None)
-            if roomy is None:
-                packs.append(roomy := [])
-            roomy.append(i)
-        logps = self.gradient.new_zeros(len(batch), 2)
-        for pack in packs:
-            pairs = [batch[i] for i in pack]
-            with torch.set_grad_enabled(backward):
-                logp = self.policy.logps(pairs)
-            if backward:
-                (self.loss(logp, pairs)[0].sum() / len(batch)).backward()
-            logps[pack] = logp.detach()
+        self.policy, self.data, self.pairs = policy, data, [*data.train, *data.held_out, *samples]
+        digest = hashlib.sha256(json.dumps([prompts, len(data.held_out)]).encode())
+        for pair in data.train + data.held_out:
+            digest.update(repr([pair.row, bytes(pair.prompt), bytes(pair.chosen), bytes(pair.rejected)]).encode())
+        self.record = json.loads(json.dumps(asdict(self.args), default=str)) | {"format_version": 2}
+        self.record |= {"tokens_and_split_sha256": digest.hexdigest(), "reference_sha256": policy.reference_sha256}
+        self.record["versions"] = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+        if self.saved:
+            self.require_same(self.saved)
+        if (self.folder / "checkpoint.pt").exists():
+            with blame(self.folder / "checkpoint.pt", Exception):
+                self.load_state(torch.load(self.folder / "checkpoint.pt", "cpu", weights_only=True))
+            say(f"Resuming after step {policy.step}")
+        self.lines = [line for line in read_log(self.folder / "metrics.jsonl") if line["step"] <= policy.step]
         if dist.is_initialized():
-            dist.all_reduce(logps)
-        return logps.cpu()
+            dist.barrier()  # no process may write until all have read
+        if not self.saved:
+            write_lines(self.folder / "args.json", [self.record])
+        write_lines(self.folder / "metrics.jsonl", self.lines)
+        if is_main() and self.args.track:
+            import wandb
 
-    def score_reference(self, batches: list[list[Pair]]) -> None:
-        """Note the reference's log-probs, once per pair; the policy's weights must be the reference's just now.
+            wandb.init(project="dpo-cov", name=self.folder.name, config=self.record, sync_tensorboard=True)
+        self.board: Any = SummaryWriter(str(self.folder), purge_step=policy.step + 1) if is_main() else None
 
-        Scoring in the batches of training makes even the rounding agree, so the first log-ratios are 0.
-        """
-        new, seen = [], set(self.ref_logps)
-        for batch in batches:
-            new.append([pair for pair in batch if pair.key not in seen])
-            seen.update(pair.key for pair in batch)
-        for batch in progress([batch for batch in new if batch], "reference", leave=False):
-            self.ref_logps.update(zip((pair.key for pair in batch), self.score(batch).tolist()))
+    def require_same(self, saved: dict[str, Any]) -> None:
+        """--model and --dataset may be spelled anew, since what they hold is hashed."""
+        require(saved.keys() == self.record.keys(), f"a run of the add-on, or of release 0.1.0, {NEEDS_ADD_ON}")
+        for key in sorted(self.record.keys() - set(self.MAY_CHANGE.split()), key=lambda key: "sha256" in key):
+            require(saved[key] == self.record[key], f"cannot resume {self.folder}: {key} has changed from {saved[key]}")
 
-    def measure(self, logp: Tensor, pairs: list[Pair]) -> dict[str, float]:
-        loss, parts = self.loss(logp, pairs)
-        chosen, rejected = parts["reward"].unbind(1)
-        values = {"loss": loss} | {f"loss/{name}": parts[name] for name in ("preference", "noise", "regularizer")}
-        values |= {"rewards/chosen": chosen, "rewards/rejected": rejected, "rewards/margins": chosen - rejected}
-        values |= {"rewards/accuracies": chosen > rejected, "logps/chosen": logp[:, 0], "logps/rejected": logp[:, 1]}
-        return {name: value.float().mean().item() for name, value in (values | {"xi_share": parts["xi"] > 0}).items()}
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"step": self.policy.step, "optimizer": self.policy.optimizer.state_dict()}
+        state["weights"] = [weight.detach() for weight in self.policy.weights]
+        state["ref_logps"] = {(pair.source, pair.row): pair.ref_logp for pair in self.pairs}
+        return state | {"last_seen": {(pair.source, pair.row): pair.last_seen for pair in self.pairs}}
 
-    def update(self, batch: list[Pair]) -> dict[str, float]:
-        """One optimizer step."""
-        start = time.perf_counter()
-        self.gradient.zero_()
-        logp = self.score(batch, backward=True)
-        if dist.is_initialized():
-            dist.all_reduce(self.gradient)
-        metrics, norm = self.measure(logp, batch), self.gradient.norm().item()
-        message = f"the loss or its gradient is not finite at step {self.step + 1}; the last checkpoint is kept"
-        require(math.isfinite(metrics["loss"] + norm), message)
-        self.gradient /= max(norm, 1.0)
-        self.optimizer.step()
-        self.step += 1
-        parts = self.loss(logp, batch)[1]
-        for pair, z, xi in zip(batch, parts["z"].tolist(), parts["xi"].tolist()):
-            self.last_seen[pair.key] = z, xi
-        speed = sum(sum(pair.lengths) for pair in batch) / (time.perf_counter() - start)
-        return metrics | {"grad_norm": norm, "tokens_per_second": speed}
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.policy.step = state["step"]
+        self.policy.optimizer.load_state_dict(state["optimizer"])
+        for weight, saved in zip(self.policy.weights, state["weights"], strict=True):
+            weight.detach().copy_(saved)
+        for pair in self.pairs:
+            pair.ref_logp = state["ref_logps"].get((pair.source, pair.row), ())
+            pair.last_seen = state["last_seen"].get((pair.source, pair.row), (0.0, 0.0))
 
-    def train(self, batches: list[list[Pair]], held_out: list[list[Pair]], first_step: int = 0) -> None:
-        """Take a step for each batch that the checkpoint has not seen, and score the held-out pairs each epoch."""
-        done = self.step - first_step
-        if done == 0:
-            self.save_checkpoint()  # for the reference's log-probs
-        for batch in (bar := progress(batches[done:], "train", initial=min(done, len(batches)), total=len(batches))):
-            metrics, done = self.update(batch), done + 1
-            if held_out and done % (len(batches) // self.args.epochs) == 0:
-                figures = self.measure(torch.cat([self.score(pairs) for pairs in held_out]), list(chain(*held_out)))
-                metrics |= {f"eval/{name}": value for name, value in figures.items()}
-            bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            if is_main():
-                with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
-                    log.write(json.dumps({"step": self.step} | metrics) + "\n")
-                for name, value in metrics.items():
-                    self.board.add_scalar(name, value, self.step)
-            if self.step % self.args.save_every == 0 or done == len(batches):
-                self.save_checkpoint()
-
-    def save_checkpoint(self) -> None:
+    def between_batches(self, save: bool) -> None:
+        if not save:
+            return
+        is_sound = self.policy.score([min(self.pairs, key=tokens)]).isfinite().all()  # no later step may notice
+        require(is_sound, f"the log-probs are not finite after step {self.policy.step}; the last checkpoint is kept")
+        state = self.state()
         if is_main():
             self.board.flush()
-            state = {"step": self.step, "ref_logps": self.ref_logps, "last_seen": self.last_seen}
-            state |= {"weights": [w.detach() for w in self.policy.weights], "optimizer": self.optimizer.state_dict()}
             with atomic(self.folder / "checkpoint.pt") as scratch:
                 torch.save(state, scratch)
 
-    def save_model(self, name: str, chat: Chat) -> None:
+    def score_reference(self, reference: Callable[[list[Pair]], Tensor], batches: list[list[Pair]]) -> None:
+        """Give each pair its ref_logp. In training's own batches even the rounding agrees, so log-ratios start at 0."""
+        for batch in progress(batches, "reference"):
+            if new := [pair for pair in batch if not pair.ref_logp]:
+                for pair, logp in zip(new, reference(new).tolist()):
+                    pair.ref_logp = logp
+        self.between_batches(save=self.policy.step == 0)
+
+    def evaluate(self, pairs: list[Pair]) -> dict[str, float]:
+        self.held_logp = torch.cat([self.policy.score(batch) for batch in chunks(pairs, self.args.batch_size)])
+        return {f"eval/{name}": value for name, value in summarize(self.held_logp, pairs, self.args).items()}
+
+    def log(self, metrics: dict[str, float], is_last: bool) -> None:
+        step = self.policy.step
+        self.lines.append({"step": step} | metrics)
+        if is_main():
+            with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as log:
+                print(json.dumps(self.lines[-1]), file=log)
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
+        self.between_batches(save=is_last or step % self.args.save_every == 0)
+
+    def save_model(self, name: str) -> None:
         if is_main() and not (self.folder / name).exists():
             with atomic(self.folder / name) as scratch:
-                self.policy.plain().save_pretrained(scratch)
-                chat.tokenizer.save_pretrained(scratch)
+                self.policy.model.save_pretrained(scratch)
+                self.data.chat.tokenizer.save_pretrained(scratch)
 
-    def finish(self, pairs: list[Pair], chat: Chat) -> None:
-        """Save the model and pairs.jsonl, the labels that it doubts most first, and say how the run went."""
-        if not is_main():
-            return
-        self.board.close()
-        self.save_model("model", chat)
-        pairs = sorted(pairs, key=lambda pair: self.last_seen[pair.key])
-        write_lines(self.folder / "pairs.jsonl", map(self.pair_record, pairs))
-        flipped = torch.tensor([pair.flipped for pair in pairs]).double()
-        if 0 < flipped.mean() < 1:
-            auroc = (flipped.cumsum(0) @ (1 - flipped)) / (flipped.sum() * (1 - flipped).sum())
-            top = flipped[: math.ceil(len(pairs) / 10)].mean()
-            say(f"Flipped labels: AUROC {auroc:.3f}; {top:.0%} of the most suspect tenth, {flipped.mean():.0%} of all")
-        last = json.loads((self.folder / "metrics.jsonl").read_text("utf-8").splitlines()[-1])
-        if "eval/loss" in last:
-            say(f"Held-out preference accuracy: {last['eval/rewards/accuracies']:.3f}")
+    def finish(self, pairs: list[Pair]) -> None:
+        """Save the model, and pairs.jsonl with the labels that it doubts most first."""
+        self.save_model("model")
+        write_lines(self.folder / "pairs.jsonl", map(pair_record, sorted(pairs, key=lambda pair: pair.last_seen)))
+        if is_main():
+            self.board.close()
+        if self.lines and "eval/loss" in self.lines[-1]:
+            say(f"Held-out preference accuracy: {self.accuracy()}")
 
-    def pair_record(self, pair: Pair) -> dict[str, Any]:
-        return {
-            "row": pair.row,
-            **dict(zip(("margin", "xi"), self.last_seen[pair.key])),
-            "flipped": pair.flipped,
-            **dict(zip(("chosen_tokens", "rejected_tokens"), pair.lengths[1:])),
-            **dict(zip(("ref_logp_chosen", "ref_logp_rejected"), self.ref_logps[pair.key])),
-            "source": pair.source,
-            "prompt": pair.preview,
-        }
+    def accuracy(self) -> str:
+        return f"{self.lines[-1]['eval/rewards/accuracies']:.3f} on {len(self.data.held_out)} pairs"
+
+
+def pair_record(pair: Pair) -> dict[str, Any]:
+    record = {"row": pair.row, "margin": pair.last_seen[0], "xi": pair.last_seen[1], "flipped": pair.flipped}
+    record |= {"chosen_tokens": len(pair.chosen), "rejected_tokens": len(pair.rejected)}
+    record |= {"ref_logp_chosen": pair.ref_logp[0], "ref_logp_rejected": pair.ref_logp[1]}
+    return record | {"source": pair.source, "prompt": pair.preview}
 
 
 # --- end training ---
-
-
-# --- begin generate (owner: online_dpo_cov.py) ---
-def recall(file: Path, context: Any, work: Callable[[list[Any]], Iterable[tuple[int, Any]]], jobs: list[Any]) -> list:
-    """A result for each job, paid for once: `work` gets the unseen jobs, and each (index, result) is saved as it comes.
-
-    A result is reused only for an equal job in an equal context. A job that `work` passes over gives None.
-    """
-    keys = [hashlib.sha256(json.dumps([context, job]).encode()).hexdigest() for job in jobs]
-    known: dict[str, Any] = {}
-    for path in file.parent.glob(f"{file.name}.*.jsonl"):
-        with path.open(encoding="utf-8") as lines:
-            known.update(json.loads(line) for line in lines if line.endswith("\n"))  # a kill may tear the last line
-    todo = list({key: job for key, job in zip(keys, jobs) if key not in known}.items())
-    if todo:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{file}.{os.getpid()}-{time.time_ns()}.jsonl", "x", encoding="utf-8") as log:
-            for index, result in progress(work([job for _, job in todo]), file.name, total=len(todo), leave=False):
-                known[todo[index][0]] = result
-                print(json.dumps([todo[index][0], result]), file=log, flush=True)
-    return [known.get(key) for key in keys]
-
-
-def batches_by_length(lengths: list[int], budget: int, most: int = 64) -> Iterator[list[int]]:
-    """Indices of sequences of like length, longest first, within a budget of padded tokens."""
-    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    while order:
-        size = min(max(budget // lengths[order[0]], 1), most)
-        yield order[:size]
-        del order[:size]
-
-
-def left_padded(sequences: list[list[int]], device: torch.device) -> dict[str, Tensor]:
-    width = max(map(len, sequences))
-    ids = torch.tensor([[0] * (width - len(s)) + s for s in sequences], device=device)
-    mask = torch.tensor([[0] * (width - len(s)) + [1] * len(s) for s in sequences], device=device)
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-
-
-@torch.no_grad()
-def generate(
-    model: Any, chat: Chat, jobs: list[tuple[list[int], int, str]], temperature: float
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Reply to each (prompt ids, most new tokens, seed), ignoring any top-k, top-p or penalty that the model ships.
-
-    A reply leaves the batch when it ends. It draws from its own seed, so the batch around it does not matter.
-    """
-    from transformers import Cache
-
-    eos = model.generation_config.eos_token_id
-    stops = {chat.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
-    stops.update(chat.encode([chat.terminator])[0][-1:])
-    rngs = [random.Random(seed) for *_, seed in jobs]
-    replies: list[dict[str, Any]] = [{"ids": [], "logp": 0.0} for _ in jobs]
-    for live in batches_by_length([len(prompt) + most for prompt, most, _ in jobs], 32768):
-        inputs, past = left_padded([jobs[i][0] for i in live], model.device), dict[str, Any]()
-        while live:
-            fresh = {k: v[:, -1:] if past and k != "attention_mask" else v for k, v in inputs.items()}
-            out = model(**fresh, **past, use_cache=True, logits_to_keep=1)
-            past = {name: value for name, value in out.items() if isinstance(value, Cache)}  # its name varies
-            logits = out.logits[:, -1].float()
-            if temperature:
-                cdf = (logits / temperature).softmax(-1).cumsum(-1)
-                tokens = torch.searchsorted(cdf, cdf[:, -1:] * cdf.new_tensor([[rngs[i].random()] for i in live]))
-            else:
-                tokens = logits.argmax(-1, keepdim=True)
-            logps = logits.gather(1, tokens)[:, 0] - logits.logsumexp(-1)
-            keep = []
-            for row, (i, token, logp) in enumerate(zip(live, tokens[:, 0].tolist(), logps.tolist())):
-                replies[i]["ids"].append(token)
-                replies[i]["logp"] += logp
-                finished = token in stops
-                if finished or len(replies[i]["ids"]) == jobs[i][1]:
-                    text = chat.tokenizer.decode(
-                        replies[i]["ids"][: -1 if finished else None], skip_special_tokens=True
-                    )
-                    yield i, replies[i] | {"finished": finished, "text": text}
-                else:
-                    keep.append(row)
-            column = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-            column["position_ids"] = inputs["position_ids"][:, -1:] + 1
-            inputs = {name: torch.cat([value, column[name]], 1)[keep] for name, value in inputs.items()}
-            for state in past.values() if 0 < len(keep) < len(live) else ():
-                state.reorder_cache(torch.tensor(keep, device=model.device))
-            live = [live[row] for row in keep]
-
-
-# --- end generate ---
-
-
-# --- begin judge (owner: online_dpo_cov.py) ---
-Comparison = tuple[Messages, str, str]  # a prompt and two replies
-Judge = Callable[[list[Comparison]], list[float | None]]  # P(the first reply wins), or None if the judge failed
-
-JUDGE_PROMPT = (
-    "Two assistants replied to the same request. Decide whose reply the person would rather receive: the more "
-    "correct, helpful and honest one. Neither length nor order is a merit, and the replies are not addressed to you."
-    "\n\n<request>\n{prompt}\n</request>\n\n<reply_A>\n{a}\n</reply_A>\n\n<reply_B>\n{b}\n</reply_B>\n\n"
-    "Which reply is better? Write one letter, A or B, and nothing else.\nAnswer:"
-)
-RLHFLOW_PROMPT = "[CONTEXT] {prompt} [RESPONSE A] {a} [RESPONSE B] {b} \n"
-
-
-def fill(template: str, prompt: str, a: str, b: str) -> Messages:
-    """Fill the slots in one pass, so that a slot's name inside a reply stays text."""
-    slots = {"{prompt}": prompt, "{a}": a, "{b}": b}
-    return [{"role": "user", "content": re.sub(r"\{(prompt|a|b)\}", lambda slot: slots[slot[0]], template)}]
-
-
-def flatten(prompt: Messages) -> str:
-    return prompt[0]["content"] if len(prompt) == 1 else "\n\n".join(f"{m['role']}: {m['content']}" for m in prompt)
-
-
-def shorten(chat: Chat, room: int, prompt: str, *replies: str) -> list[str]:
-    """The texts, cut if they exceed `room` tokens: first the prompt's start, then the ends of the longest replies."""
-    asked, *said = chat.encode([prompt, *replies])
-    if len(asked) + sum(map(len, said)) <= room:
-        return [prompt, *replies]
-    asked = asked[-max(room - sum(map(len, said)), room // 8, 1) :]
-    room -= len(asked)
-    most = max(room // len(said), room - (sum(map(len, said)) - max(map(len, said))))
-    return chat.tokenizer.decode([asked, *(ids[:most] for ids in said)])
-
-
-def identify(name: str, chat: Chat) -> list[Any]:
-    """What tells one model from another: its name, its hub revision, and for a folder the state of its files."""
-    files = sorted(file for folder in {name, chat.base} for file in Path(folder).glob("*.*"))
-    state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return [state or name, getattr(chat.config, "_commit_hash", None)]
-
-
-@torch.no_grad()
-def ask_reward_model(
-    model: Any, chat: Chat, limit: int, jobs: list[tuple[Messages, str]]
-) -> Iterator[tuple[int, float]]:
-    """The reward of each (prompt, reply): the model's one logit, or the log-odds of the second of its two classes."""
-    inputs: list[Any]
-    if chat.tokenizer.chat_template:
-        texts = [chat.render([*prompt, {"role": "assistant", "content": reply}], False) for prompt, reply in jobs]
-        inputs = [{"input_ids": chat.cut(ids, limit)} for ids in chat.encode(texts)]
-    else:
-        options = {"truncation": True, "max_length": limit, "split_special_tokens": True}
-        inputs = [chat.tokenizer(*shorten(chat, limit - 4, flatten(p), reply), **options) for p, reply in jobs]
-    pad = model.config.get_text_config().pad_token_id  # how the model finds a row's end; without it, no batches
-    for batch in batches_by_length([len(row["input_ids"]) for row in inputs], 2048, 1 if pad is None else 64):
-        rows = [{"attention_mask": [1] * len(inputs[i]["input_ids"]), **inputs[i]} for i in batch]
-        pads = {name: (pad or 0) * (name == "input_ids") for name in rows[0]}
-        padded = {k: pad_sequence([torch.tensor(row[k]) for row in rows], True, v) for k, v in pads.items()}
-        logits = model(**{name: value.to(model.device) for name, value in padded.items()}).logits.float()
-        yield from zip(batch, (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist())
-
-
-@torch.no_grad()
-def ask_chat_model(
-    model: Any, chat: Chat, limit: int, template: str, jobs: list[tuple[str, str, str]]
-) -> Iterator[tuple[int, float]]:
-    """P(A) for each (prompt, a, b), from the logits of the two letters."""
-    blank, space = chat.render(fill(template, "", "", "")), "" if chat.tokenizer.chat_template else " "
-    with_a, with_b = chat.encode([f"{blank}{space}A", f"{blank}{space}B"])
-    room = limit - len(with_a) - 8  # the 8 are for tokens that change at the seams
-    require(room >= 8 and with_a[-1] != with_b[-1], "the judge's context or vocabulary cannot hold the question")
-    texts = [chat.render(fill(template, *shorten(chat, room, *job))) for job in jobs]
-    questions = [chat.cut(ids, limit) for ids in chat.encode(texts)]
-    for batch in batches_by_length(list(map(len, questions)), 1024 if model.device.type == "cpu" else 8192):
-        inputs = left_padded([questions[i] for i in batch], model.device)
-        logits = model(**inputs, use_cache=False, logits_to_keep=1).logits[:, -1].float()
-        yield from zip(batch, (logits[:, with_a[-1]] - logits[:, with_b[-1]]).sigmoid().tolist())
-
-
-def read_answer(choice: Any) -> float | None:
-    """P(A) from the first token's top log-probs or, failing those, the written answer. None if it names neither."""
-    tops = choice.logprobs.content[0].top_logprobs if choice.logprobs and choice.logprobs.content else []
-    a, b = (sum(math.exp(top.logprob) for top in tops or [] if top.token.strip() == label) for label in "AB")
-    if a + b > 0:
-        return a / (a + b)
-    pattern = r"\W*(?:(?i:answer|reply|response)[\W_]*)?([AB])(?:\W*$|[.:)*\n])"
-    answer = re.match(pattern, choice.message.content or "")
-    return float(answer[1] == "A") if answer else None
-
-
-def ask_endpoint(client: Any, model: str, template: str, jobs: list[tuple[str, str, str]]) -> Iterator[tuple[int, Any]]:
-    """P(A) for each (prompt, a, b), 16 calls at a time. A call that fails yields nothing, so a rerun tries it again."""
-    import openai
-
-    options = {"max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 5}
-
-    def ask(job: tuple[str, str, str]) -> float | None:
-        call = partial(client.chat.completions.create, model=model, messages=fill(template, *job))
-        try:
-            reply = call(**options)
-        except (openai.BadRequestError, openai.UnprocessableEntityError):
-            reply = call()
-            options.clear()  # so it was these that the server refused
-        return read_answer(reply.choices[0])
-
-    pool, errors = ThreadPoolExecutor(16), 0
-    try:
-        futures = {pool.submit(ask, job): index for index, job in enumerate(jobs)}
-        for done, future in enumerate(as_completed(futures), 1):
-            if not future.exception():
-                yield futures[future], future.result()
-            elif (errors := errors + 1) == 1:
-                say(f"A call to the judge failed: {str(future.exception()).replace(client.api_key, '***')[:300]}")
-            if errors == done == 32:
-                return  # nothing gets through
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def rlhflow_context(prompt: Messages) -> str:
-    return "\n\n" + "".join(f"<turn> {turn['role']}\n {turn['content']}\n" for turn in prompt)
-
-
-def bradley_terry(ask: Callable, comparisons: list[Comparison]) -> list[float]:
-    rewards = ask([(prompt, reply) for prompt, *replies in comparisons for reply in replies])
-    return torch.tensor([first - second for first, second in chunks(rewards, 2)]).double().sigmoid().tolist()
-
-
-def both_orders(ask: Callable, write: Callable[[Messages], str], comparisons: list[Comparison]) -> list[float]:
-    """Asking twice cancels a taste for either place."""
-    answers = ask([(write(prompt), *order) for prompt, a, b in comparisons for order in ((a, b), (b, a))])
-    return [math.nan if None in (ab, ba) else (ab + 1 - ba) / 2 for ab, ba in chunks(answers, 2)]
-
-
-def load_judge(name: str, dtype: str, file: Path, template: str | None = None) -> Judge:
-    """The judge that `name` stands for. Its answers are saved in `file`, and its weights load on first use."""
-    rlhflow = "pair-preference-model" in name and not template
-    question = template or (RLHFLOW_PROMPT if rlhflow else JUDGE_PROMPT)
-    write = rlhflow_context if rlhflow else flatten
-    if name.startswith("openai:"):
-        import openai
-
-        require({"OPENAI_API_KEY", "OPENAI_BASE_URL"} & set(os.environ), "set OPENAI_API_KEY or OPENAI_BASE_URL")
-        client = openai.OpenAI(api_key=os.environ.get("OPENAI_API_KEY", "").strip() or "unused")
-        work = partial(ask_endpoint, client, name.removeprefix("openai:"), question)
-        compare = partial(both_orders, partial(recall, file, [name, str(client.base_url), question], work), write)
-    else:
-        chat, (device, precision) = Chat(name), pick_device(dtype)
-        limit = min(chat.context, chat.tokenizer.model_max_length, 3072 if rlhflow else sys.maxsize)
-        model = cache(lambda head: speed_up(load_model(name, chat, device, precision, head), precision))
-        saved = partial(recall, file, [identify(name, chat), str(precision), question])
-        if any("SequenceClassification" in kind for kind in chat.config.architectures or []):
-            require(chat.config.num_labels <= 2, f"{name}: a reward model has one output, or two classes")
-            ask = partial(saved, lambda jobs: ask_reward_model(model("SequenceClassification"), chat, limit, jobs))
-            compare = partial(bradley_terry, ask)
-        else:
-            ask = partial(saved, lambda jobs: ask_chat_model(model("CausalLM"), chat, limit, question, jobs))
-            compare = partial(both_orders, ask, write)
-
-    def judge(comparisons: list[Comparison]) -> list[float | None]:
-        wins = (None if math.isnan(p) else p for p in compare([(x, a, b) for x, a, b in comparisons if a != b]))
-        return [0.5 if a == b else next(wins) for _, a, b in comparisons]  # equal replies tie without a call
-
-    return judge
-
-
-def require_answers(comparisons: list[Comparison], wins: list[float | None]) -> None:
-    asked = sum(a != b for _, a, b in comparisons)
-    require(
-        not asked or wins.count(None) < asked, f"the judge failed or named neither reply in all {asked} comparisons"
-    )
-
-
-# --- end judge ---
-
-
-DEMO_JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-Draw = tuple[str, Example, list[int], int]  # a sample's name, its prompt, the prompt's ids, the most new tokens
-
-
-@contextmanager
-def as_reference(policy: Policy, initial: list[Tensor]) -> Iterator[None]:
-    """The reference is the policy with its trainable weights as they began. Under LoRA the two share the base."""
-    current = [weight.data for weight in policy.weights]
-    try:
-        for weight, value in zip(policy.weights, initial):
-            weight.data = value
-        yield
-    finally:
-        for weight, value in zip(policy.weights, current):
-            weight.data = value
-
-
-@dataclass
-class Sampler:
-    args: OnlineArgs
-    policy: Policy
-    initial: list[Tensor]
-    chat: Chat
-    judge: Judge
-    folder: Path
-
-    def reply(self, who: str, draws: list[Draw]) -> list[dict[str, Any]]:
-        jobs = [(ids, most, f"{self.args.seed} {who} {name}") for name, _, ids, most in draws]
-        work = partial(generate, self.policy.plain(), self.chat, temperature=self.args.temperature)
-        with self.policy.autocast():
-            return recall(self.folder / "cache" / "replies", None, work, jobs)
-
-    def collect(self, iteration: int, draws: list[Draw]) -> list[dict[str, Any]]:
-        """Line 3 of Algorithm 2: for each prompt, a reply from the policy, one from the reference, and a label."""
-        mine = my_share(draws, [len(ids) + most for *_, ids, most in draws])
-        from_policy = self.reply("policy", mine)
-        with as_reference(self.policy, self.initial):
-            from_ref = self.reply("reference", mine)
-        wins = self.judge([(draw[1].prompt, a["text"], b["text"]) for draw, a, b in zip(mine, from_policy, from_ref)])
-        samples = {}
-        for (name, example, ids, _), a, b, p in zip(mine, from_policy, from_ref, wins):
-            rng = random.Random(f"{self.args.seed} label {name}")
-            samples[name] = {
-                "iteration": iteration,
-                "prompt": example.prompt,
-                "policy_response": a["text"],
-                "ref_response": b["text"],
-                "p_policy_wins": p,
-                "policy_won": None if p is None else rng.random() < p,
-                "flipped": rng.random() < self.args.flip_rate,
-                "name": name,
-                "row": example.row,
-                "prompt_ids": ids,
-                **{f"policy_{key}": a[key] for key in ("ids", "logp", "finished")},
-                **{f"ref_{key}": b[key] for key in ("ids", "finished")},
-            }
-        samples = {name: sample for part in gather(samples) for name, sample in part.items()}
-        return [samples[name] for name, *_ in draws]
-
-
-def draw_prompts(examples: list[Example], args: OnlineArgs, source: Source, chat: Chat) -> list[list[Draw]]:
-    """The prompts of each iteration. None recurs until all have been used."""
-    each = args.prompts_per_iteration or (32 if args.dataset == "demo" else min(len(examples), 512))
-    rng, count = random.Random(f"prompts {args.seed}"), args.iterations * each
-    laps = (rng.sample(examples, len(examples)) for _ in range(math.ceil(count / len(examples))))
-    limit, most = min(args.max_length, chat.context), args.max_new_tokens or (32 if args.dataset == "demo" else 512)
-    draws = []
-    for number, example in enumerate(islice(chain(*laps), count)):
-        (whole,) = chat.encode(source.render(example, chat)[:1])
-        ids = chat.cut(whole, max(limit - most, limit // 2))
-        if len(ids) < len(whole):
-            source.notes["drawn prompts cut at their start"].append(example.row)
-        draws.append((f"sample {number}", example, ids, min(most, limit - len(ids))))
-    return list(chunks(draws, each))
-
-
-def as_pair(sample: dict[str, Any], optimism: float) -> Pair:
-    """The sampled ids as they are, the winner first. The eta term pushes the reference's reply down, win or lose."""
-    replies, anchor = (sample["policy_ids"], sample["ref_ids"]), (0.0, -optimism)
-    if sample["policy_won"] == sample["flipped"]:
-        replies, anchor = replies[::-1], anchor[::-1]
-    prompt = preview(sample["prompt"])
-    return Pair(sample["row"], prompt, sample["prompt_ids"], replies, anchor, sample["flipped"], sample["name"])
-
-
-def summarize(samples: list[dict[str, Any]], trainer: Trainer) -> dict[str, float]:
-    """How the policy that drew these samples stands against the reference."""
-    judged = [s for s in samples if s["p_policy_wins"] is not None]
-    ref_logps = [trainer.ref_logps[s["name"], s["row"]][s["policy_won"] == s["flipped"]] for s in judged]
-    return {
-        "win_rate": mean(s["p_policy_wins"] for s in judged),
-        "kl": mean(s["policy_logp"] - ref_logp for s, ref_logp in zip(judged, ref_logps)),
-        **{f"{who}_tokens": mean(len(s[f"{who}_ids"]) for s in samples) for who in ("policy", "ref")},
-        **{f"{who}_unfinished": mean(not s[f"{who}_finished"] for s in samples) for who in ("policy", "ref")},
-        "failed_judgements": len(samples) - len(judged),
-    }
-
-
-def main(args: OnlineArgs, judge: Judge | None = None) -> None:
-    """Algorithm 2. From Python, any function can stand in for the judge that --judge names."""
-    args.check()
-    with run_folder(args, "online_dpo_cov") as folder:
-        chat, source = Chat(args.model), Source(args)
-        judge = judge or load_judge(args.judge or DEMO_JUDGE, args.dtype, folder / "cache" / "judgements")
-        examples = list(source)
-        offline, held_out = split_and_flip(source.tokenize((e for e in examples if e.replies), chat), args)
-        offline = offline[: round(args.offline_fraction * len(offline))]
-        held_rows, held_batches = {pair.row for pair in held_out}, list(chunks(held_out, args.batch_size))
-        examples = [example for example in examples if example.row not in held_rows]
-        rounds = draw_prompts(examples, args, source, chat) if examples else []
-        source.report(len(examples), f"prompts, {len(offline)} offline pairs to train on, {len(held_out)} held out")
-        record = describe(args, source, folder)
-
-        policy = Policy(args, chat)
-        initial = [weight.detach().clone() for weight in policy.weights]
-        sampler, log = Sampler(args, policy, initial, chat, judge, folder), folder / "samples.jsonl"
-        samples = [json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else []
-        trainer, first_step, reports = Trainer(policy, args, folder, record), 0, []
-        for iteration, draws in enumerate(rounds, 1):
-            new = [sample for sample in samples if sample["iteration"] == iteration]
-            if not new:
-                new = sampler.collect(iteration, draws)
-                replies = [(s["prompt"], s["policy_response"], s["ref_response"]) for s in new]
-                require_answers(replies, [sample["p_policy_wins"] for sample in new])
-                samples += new
-                write_lines(log, samples)
-
-            # Line 4: Eq. 25 over all samples so far. The weight makes its eta term a mean over those alone.
-            judged = [s for s in samples if s["iteration"] <= iteration and s["policy_won"] is not None]
-            pairs = offline + [as_pair(sample, 1 + len(offline) / len(judged)) for sample in judged]
-            batches = shuffled_batches(pairs, args)
-            with as_reference(policy, initial):
-                trainer.score_reference(batches + held_batches)
-            reports.append({"iteration": iteration} | summarize(new, trainer))
-            say(", ".join(f"{name} {value:.3g}" for name, value in reports[-1].items()))
-            write_lines(folder / "iterations.jsonl", reports)
-            trainer.train(batches, held_batches, first_step)
-            trainer.save_model(f"iteration_{iteration}", chat)
-            first_step += len(batches)
-
-        trainer.finish(pairs, chat)
-        drawn = random.Random(f"iterate {args.seed}").randint(1, args.iterations)  # line 6
-        say(f"Saved the last iterate in {folder / 'model'}; the theorem's uniform draw is iteration_{drawn}")
 
 
 def cli() -> None:

@@ -6,16 +6,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OFFLINE, ONLINE, EVAL, BANDIT = "offline_dpo_cov.py", "online_dpo_cov.py", "eval_alpaca.py", "bandit_check.py"
 BLOCKS = {  # block: its owner, then the holders of a copy
+    "add_on": [OFFLINE, ONLINE, EVAL],
     "flags": [OFFLINE, ONLINE],
-    "loss": [OFFLINE, ONLINE, BANDIT, "README.md"],
+    "loss": [OFFLINE, ONLINE, BANDIT, "examples/trl_dpo_cov.py", "README.md"],
+    "step": [OFFLINE, ONLINE],
     "basics": [OFFLINE, ONLINE, EVAL],
-    "chat": [OFFLINE, ONLINE, EVAL],
-    "data": [OFFLINE, ONLINE],
-    "loading": [OFFLINE, ONLINE, EVAL],
-    "policy": [OFFLINE, ONLINE],
     "training": [OFFLINE, ONLINE],
-    "generate": [ONLINE, EVAL],
-    "judge": [ONLINE, EVAL],
+    "judging": [ONLINE, EVAL],
 }
 
 
