@@ -1,11 +1,18 @@
 """Tiny random models and a tokenizer made on the spot: no test touches the network."""
 
+import importlib
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
-from helpers import make_model, make_rows, write_jsonl
+from helpers import alone, make_model, make_rows, write_jsonl
+
+
+@pytest.fixture(params=["add-on", "alone"])
+def script(request):
+    """Gives any script by its name, once with the add-on and once without."""
+    return alone if request.param == "alone" else importlib.import_module
 
 
 @pytest.fixture(scope="session")

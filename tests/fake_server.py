@@ -9,15 +9,27 @@ KEY = "sk-test-0123456789"
 
 
 @contextmanager
-def serve(monkeypatch, answer):
-    """`answer` maps a request to text, to {token: log-prob}, or to an HTTP status. Yields the requests seen."""
+def serve(monkeypatch, answer, models=None):
+    """`answer` maps a request to text, to {token: log-prob}, to both, or to an HTTP status.
+
+    `models` is what the server lists. Yields the requests seen, less the greeting that tries the server out.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(200 if models else 404, {"data": [{"id": name} for name in models or []]})
+
         def do_POST(self):
-            requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if not request["messages"][0]["content"].startswith("Which is larger?"):
+                requests.append(request)
             result = answer(request)
             choice = {"message": {"role": "assistant", "content": result if isinstance(result, str) else ""}}
+            if isinstance(result, str) and len(result) > 4 * request.get("max_tokens", 10**6):
+                choice = {"message": {"content": result[: 4 * request["max_tokens"]]}, "finish_reason": "length"}
+            if isinstance(result, tuple):
+                choice["message"]["content"], result = result
             if isinstance(result, dict):
                 tops = [{"token": token, "logprob": logprob} for token, logprob in result.items()]
                 choice["logprobs"] = {"content": [tops[0] | {"top_logprobs": tops}]}
@@ -25,7 +37,10 @@ def serve(monkeypatch, answer):
             body = (
                 {"error": {"message": f"refused {self.headers['Authorization']}"}} if failed else {"choices": [choice]}
             )
-            self.send_response(result if failed else 200)
+            self.reply(result if failed else 200, body)
+
+        def reply(self, status, body):
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")
             self.end_headers()

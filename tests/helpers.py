@@ -1,5 +1,8 @@
+import importlib.util
 import json
 import random
+import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,6 +16,51 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def load_source(name, path):
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def alone(script):
+    """The script as it is when copied without the add-on."""
+    add_on, sys.modules["dpo_cov_extras"] = importlib.import_module("dpo_cov_extras"), None
+    try:
+        return load_source(f"{script}_alone", ROOT / f"{script}.py")
+    finally:
+        sys.modules["dpo_cov_extras"] = add_on
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+def chat_of(model, script=None, **flags):
+    script = script or importlib.import_module("offline_dpo_cov")
+    return script.Chat(model, script.Args(**flags))
+
+
+def load_pairs(model, path, script=None, **flags):
+    """The pairs in the file's order, and the Data that read them."""
+    script = script or importlib.import_module("offline_dpo_cov")
+    args = script.Args(dataset=str(path), **flags)
+    data = script.Data(args, script.Chat(model, args))
+    pairs = list(data.tokenize(data.read()))
+    data.report(len(pairs), "pairs")
+    return pairs, data
+
+
+def load_texts(model, path, script=None, **flags):
+    pairs, data = load_pairs(model, path, script, **flags)
+    return [[data.chat.tokenizer.decode(list(ids)) for ids in (p.prompt, p.chosen, p.rejected)] for p in pairs]
+
+
+def snapshot(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file() and file.name != ".lock"}
 
 
 def sentence(rng, low, high):
@@ -80,14 +128,18 @@ def reply_logp(model, prompt, reply):
     return sum(logps[len(prompt) - 1 + i, token].item() for i, token in enumerate(reply))
 
 
-def interrupt(monkeypatch, owner, name, call):
-    """Make the given call of owner.name die, as Ctrl-C would."""
+class Killed(BaseException):
+    """Stands for SIGKILL: nothing handles it."""
+
+
+def interrupt(monkeypatch, owner, name, call, error=Killed):
+    """Make the given call of owner.name die."""
     original, calls = getattr(owner, name), []
 
     def dying(*args, **kwargs):
         calls.append(1)
         if len(calls) == call:
-            raise KeyboardInterrupt
+            raise error
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, dying)
