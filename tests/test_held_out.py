@@ -1,0 +1,59 @@
+import math
+import random
+
+import pytest
+import torch
+from helpers import make_rows, read_jsonl, write_jsonl
+from test_offline import run
+
+import offline_dpo_cov as dpo
+from dpo_cov_extras import report
+
+
+def divided(dpo, model, path, **flags):
+    args = dpo.Args(dataset=path, **flags)
+    data = dpo.Data(args, dpo.Chat(model, args))
+    data.divide(data.read())
+    return data
+
+
+def test_no_prompt_is_on_both_sides(script, llama, tmp_path):
+    rows = [row | {"prompt": f"the cat {i % 10}"} for i, row in enumerate(make_rows(30))]
+    for seed in range(5):
+        data = divided(
+            script("offline_dpo_cov"), llama, write_jsonl(tmp_path / "a.jsonl", rows), val_fraction=0.3, seed=seed
+        )
+        held, trained = ({pair.row % 10 for pair in side} for side in (data.held_out, data.train))
+        assert (len(held), len(trained), len(data.held_out)) == (3, 7, 9)
+
+
+def test_where_no_prompt_repeats_the_split_is_a_seeded_shuffle(llama, data):
+    order = random.Random(1).sample(range(13), 13)
+    found = divided(dpo, llama, data, val_fraction=0.3)
+    assert [pair.row for pair in found.held_out + found.train] == order and len(found.held_out) == 4
+
+
+def test_held_out_pairs_from_another_file_or_split(llama, tmp_path, capsys):
+    (folder := tmp_path / "data").mkdir()
+    rows = [row | {"prompt": f"the cat {i}"} for i, row in enumerate(make_rows(9))]
+    write_jsonl(folder / "train.jsonl", rows[:6])
+    test = write_jsonl(folder / "test.jsonl", rows[5:])
+    by_file = run(llama, str(folder), tmp_path / "a", eval_dataset=test)
+    assert "1 skipped, the prompt is also in the training data (row 0)" in (printed := capsys.readouterr().out)
+    assert "on 3 pairs (95% interval" in printed and len(read_jsonl(tmp_path / "a/pairs.jsonl")) == 6
+    assert run(llama, str(folder), tmp_path / "b", eval_split="test")[-1]["eval/loss"] == by_file[-1]["eval/loss"]
+
+
+def test_the_held_out_dpo_loss_ignores_the_knobs(llama, data, tmp_path):
+    last = run(llama, data, tmp_path, lam=0.1, eta=0.1, omega=0.2, lr=1e-12)[-1]
+    assert last["eval/dpo_loss"] == pytest.approx(math.log(2), abs=1e-4) and abs(last["eval/loss"] - math.log(2)) > 0.1
+
+
+def test_a_taste_for_length_has_a_balanced_accuracy_of_a_half():
+    pairs = [dpo.Pair([1], [1] * chosen, [1] * 2, ref_logp=(0, 0)) for chosen in (3, 3, 3, 1, 2)]
+    likes_length = torch.tensor([[len(pair.chosen), 2.0] for pair in pairs])
+    assert report.balanced_accuracy(likes_length, pairs) == {"eval/balanced_accuracy": 0.5}
+
+
+def test_wilsons_interval():
+    assert report.wilson_interval(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)

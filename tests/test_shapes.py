@@ -1,0 +1,174 @@
+"""Every field that could be part of the prompt is used or named, and none is unpacked as a shape that it lacks."""
+
+import json
+import re
+import shlex
+
+import pytest
+from helpers import alone, load_pairs, load_texts, said, write_jsonl
+
+import offline_dpo_cov as dpo
+
+Q, CAT, COW, SYSTEM = said("user", "Q"), said("assistant", "cat"), said("assistant", "cow"), said("system", "S")
+EARLIER = [said("user", "hi"), said("assistant", "yes?"), Q]
+HH = "\n\nHuman: hi\n\nAssistant: yes?\n\nHuman: Q\n\nAssistant:"
+REPLIES = {"chosen": "cat", "rejected": "cow"}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "Q", **REPLIES}, [Q]),
+        ({" Prompt": "Q", "system": "", **REPLIES}, [Q]),
+        ({"chosen": [*EARLIER, CAT], "rejected": [*EARLIER, COW]}, EARLIER),
+        (
+            {"prompt": "hi", "chosen": [*EARLIER, CAT], "rejected": [*EARLIER, COW], "messages": [*EARLIER, CAT]},
+            EARLIER,
+        ),
+        ({"prompt": EARLIER, "chosen": [CAT], "rejected": [COW]}, EARLIER),
+        ({"prompt": EARLIER[:1], "chosen": [*EARLIER[1:], CAT], "rejected": [*EARLIER[1:], COW]}, EARLIER),
+        ({"prompt": "Q", "chosen": [CAT], "rejected": [COW]}, [Q]),
+        ({"system": "S", "question": "Q", **REPLIES}, [SYSTEM, Q]),
+        ({"system": "S", "input": "Q", **REPLIES}, [SYSTEM, Q]),
+        ({"system": "S", "chosen": [Q, CAT], "rejected": [Q, COW]}, [SYSTEM, Q]),
+        ({"instruction": "Q", "input": "x", **REPLIES}, [said("user", "Q\n\nx")]),
+        ({"instruction": "Q", "input": "", "history": [["hi", "yes?"]], **REPLIES}, EARLIER),
+        ({"system_prompt": "S", "prompt": "Q", **REPLIES}, [SYSTEM, Q]),
+        ({"prompt": [SYSTEM, Q], "chosen": [Q, CAT], "rejected": [Q, COW]}, [SYSTEM, Q]),
+        ({"prompt": "Q", "history": EARLIER[:2], **REPLIES}, EARLIER),
+        ({"prompt": "Q", "history": "[]", "tools": "[]", **REPLIES}, [Q]),
+        ({"question": "Q", "context": ["x", "y"], **REPLIES}, [said("user", "Q\n\nx\n\ny")]),
+        ({"context": EARLIER[:2], "question": "Q", **REPLIES}, EARLIER),
+        ({"prompt": [Q, EARLIER[1], Q], "chosen": [CAT], "rejected": [COW]}, [Q, EARLIER[1], Q]),
+        ({"prompt": "Q", "chosen": json.dumps([Q, CAT]), "rejected": repr([Q, COW])}, [Q]),
+        ({"prompt": "Q", "chosen_response": "cat", "rejected_response": "cow"}, [Q]),
+        ({"messages": [SYSTEM, Q, CAT], "rejected_response": "cow"}, [SYSTEM, Q]),
+        ({"messages": [SYSTEM, Q], **REPLIES}, [SYSTEM, Q]),
+        ({"input": {"messages": [Q], "tools": []}, "preferred_output": [CAT], "non_preferred_output": [COW]}, [Q]),
+        (
+            {"chosen_messages": [Q, said("model", [{"type": "text", "value": "cat"}])], "rejected_messages": [Q, COW]},
+            [Q],
+        ),
+        ({"chosen": HH + " cat", "rejected": HH + " cow"}, EARLIER),
+        ({"prompt": HH, **REPLIES}, EARLIER),
+        ({"prompt": [said("system", ""), said("user", [{"type": "text", "text": "Q"}])], **REPLIES}, [Q]),
+        (
+            {
+                "conversations": [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}],
+                "chosen": {"from": "gpt", "value": "cat"},
+                "rejected": {"from": "gpt", "value": "cow"},
+            },
+            [SYSTEM, Q],
+        ),
+    ],
+)
+def test_every_shape_reads_the_same_and_alone_is_never_read_otherwise(chats, tmp_path, row, prompt):
+    expected = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in prompt)
+    expected = expected + "<|im_start|>assistant\n", ["cat<|im_end|>", "cow<|im_end|>"]
+    path = write_jsonl(tmp_path / "a.jsonl", [row])
+    assert read(dpo, chats, path) == [expected]
+    try:
+        assert read(alone("offline_dpo_cov"), chats, path) == [expected]
+    except SystemExit as refusal:
+        assert "needs the add-on" in str(refusal) and not is_trls(row)
+
+
+def is_trls(row):
+    return row in (
+        {"prompt": "Q", **REPLIES},
+        {"chosen": [*EARLIER, CAT], "rejected": [*EARLIER, COW]},
+        {"prompt": EARLIER, "chosen": [CAT], "rejected": [COW]},
+        {"prompt": "hi", "chosen": [*EARLIER, CAT], "rejected": [*EARLIER, COW], "messages": [*EARLIER, CAT]},
+    )
+
+
+@pytest.fixture(scope="module")
+def chats(llama):
+    return {script: script.Chat(llama, script.Args()) for script in (dpo, alone("offline_dpo_cov"))}
+
+
+def read(script, chats, path):
+    return [(e.text, e.replies) for e in script.Data(script.Args(dataset=path), chats[script]).read()]
+
+
+def test_a_reply_in_json_stays_text(llama, tmp_path):
+    replies = {"chosen": '[{"content": "x", "id": 1}]', "rejected": "[1, 2]"}
+    (texts,) = load_texts(llama, write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", **replies}]))
+    assert texts[1:] == [reply + "<|im_end|>" for reply in replies.values()]
+
+
+def test_skipped_rows_are_counted_and_unused_columns_named(llama, tmp_path, capsys):
+    rows = [
+        {"prompt": "Q", "background": "x", **REPLIES},
+        {"prompt": "Q", "chosen": "cat", "rejected": "cat"},
+        {"chosen": [Q, CAT], "rejected": [*EARLIER, COW]},
+        {"prompt": "Q", "chosen": None, "rejected": "cow"},
+        {"prompt": [said("user", [{"type": "image"}])], **REPLIES},
+        {"prompt": "Q\ud83d", **REPLIES},
+        {"prompt": "other", "chosen": [Q, CAT], "rejected": [Q, COW]},
+    ]
+    pairs, data = load_pairs(llama, write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [pair.row for pair in pairs] == [0, 6]
+    assert data.notes == {
+        "skipped, identical replies": [1],
+        "skipped, the chats differ before the last turn": [2],
+        "skipped, a reply is missing or empty": [3],
+        "skipped, it holds more than text": [4],
+        "skipped, broken Unicode": [5],
+    }
+    printed = capsys.readouterr().out
+    assert "1 skipped, identical replies (row 1)" in printed
+    assert "unused columns: background, prompt (beside whole chats)" in printed
+
+
+def duels(a, b, winner, labels, prompt="prompt"):
+    return [
+        {prompt: "Q", a: first, b: second, winner: label}
+        for first, second, label in zip(("cat", "cow", "x"), ("cow", "cat", "y"), labels)
+    ]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        duels("response_a", "response_b", "preferred", ["A", "b", "tie"]),
+        duels("response_a", "response_b", "winner", ["model_a", "model_b", "tie (bothbad)"], "query"),
+        duels("response_0", "response_1", "better_response_id", [0, 1, 0.5]),
+        duels("Output 1", "Output 2", "label", [1, 2, "Draw"]),
+        [{"query": "Q", "good_answer": "cat", "bad_answer": "cow"}] * 2,
+    ],
+)
+def test_a_refusal_shows_the_columns_that_work(llama, tmp_path, rows):
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    with pytest.raises(SystemExit) as refusal:
+        load_pairs(llama, path)
+    columns = tuple(shlex.split(re.search("Try --columns (.*)", str(refusal.value))[1]))
+    assert [texts[1:] for texts in load_texts(llama, path, columns=columns)] == [["cat<|im_end|>", "cow<|im_end|>"]] * 2
+    assert load_pairs(llama, path, columns=columns)[1].notes == ({"skipped, a tie": [2]} if len(rows) == 3 else {})
+
+
+def test_a_number_is_a_winner_only_once_it_is_explained(llama, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", duels("ref_a", "ref_b", "labels", [1, 0, 9]))
+    with pytest.raises(SystemExit, match="row 0: the winner '1' is neither"):
+        load_pairs(llama, path, columns=("a=ref_a", "b=ref_b", "winner=labels"))
+    texts = load_texts(llama, path, columns=("a=ref_a,b=ref_b,winner=labels:1/0/9",))
+    assert [chosen for _, chosen, _ in texts] == ["cat<|im_end|>"] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"x": "1", "y": "2"}, r"no usable rows.*\['x', 'y'\].*'chosen'"),
+        ({"prompt": ["Q", "R"], "chosen": ["a", "b"], "rejected": ["c", "d"]}, "saved by column"),
+        ({"prompt": "Q", "chosen": ["a", "b"], "rejected": ["c"]}, "a row of its own"),
+        ({"context": [Q], "completions": [{"rank": 0}]}, "list of rated replies"),
+        ({"chosen": "The cat", "rejected": "The cow"}, "where the prompt ends"),
+        ({"chosen": [Q, CAT, Q, CAT], "rejected": [Q, COW, Q, COW]}, "cut both chats"),
+        ({"prompt": "Q", "history": "hello", **REPLIES}, "'history' holds hello"),
+        ({"prompt": "Q", "chosen": "[{'role': 'user'}\n {'role': 'assistant'}]", "rejected": "b"}, "flattened"),
+        ({"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", **REPLIES}, "been through a template"),
+    ],
+)
+def test_a_refusal_names_the_true_cause(llama, tmp_path, row, message):
+    with pytest.raises(SystemExit, match=message):
+        load_pairs(llama, write_jsonl(tmp_path / "a.jsonl", [row]))
