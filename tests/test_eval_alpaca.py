@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fake_server import likes_length, serve
-from helpers import interrupt, make_model
+from helpers import Killed, alone, interrupt, make_model, write_jsonl
 
 import eval_alpaca as ev
 import offline_dpo_cov
@@ -83,7 +83,7 @@ def test_pairing_shows_a_gap_that_the_intervals_hide():
     assert b["lc_low"] < a["length_controlled_winrate"] and 0 < b["lc_diff_low"] < b["lc_diff"] < b["lc_diff_high"] < 2
 
 
-def board(folder, **flags):
+def board(folder, ev=ev, **flags):
     ev.main(ev.Args(output_dir=folder, **flags))
     with open(folder / "leaderboard.csv") as file:
         return list(csv.DictReader(file))
@@ -127,13 +127,14 @@ def test_old_ties_missing_verdicts_and_bad_files(tmp_path):
     assert (float(row["win_rate"]), row["n_total"], row["n_failed"], row["n_draws"]) == (75, "3", "1", "1")
     for bad, message in (
         ([rows[0] | {"preference": 0.4}], "between 1 and 2"),
+        ([rows[0], rows[1] | {"preference": 1}], "add 1 to labels of 0 and 1"),
         ([{"x": "1"}], "preference"),
         ([], "empty"),
     ):
         with pytest.raises(SystemExit, match=message):
             board(tmp_path, annotations=(dump(tmp_path / "a.json", bad),))
-    with pytest.raises(SystemExit, match="need a --judge"):
-        board(tmp_path, model=("m",))
+    with pytest.raises(SystemExit, match="needs a --judge"):
+        board(tmp_path, outputs=("a.json",))
 
 
 def test_all_three_stages_and_nothing_paid_twice(llama, data, tmp_path, monkeypatch):
@@ -144,9 +145,9 @@ def test_all_three_stages_and_nothing_paid_twice(llama, data, tmp_path, monkeypa
     out = tmp_path / "out"
     with serve(monkeypatch, likes_length) as requests:
         interrupt(monkeypatch, ev, "score", 1)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(Killed):
             board(out, **flags)
-        monkeypatch.setattr(ev, "load_model", None)
+        monkeypatch.setattr(ev.Chat, "load_model", None)
         itself, trained = board(out, **flags)
         assert len(requests) == 8 and (itself["n_draws"], trained[""]) == ("4", "run")
         annotations = out / "run/openai_fake/annotations.json"
@@ -155,16 +156,98 @@ def test_all_three_stages_and_nothing_paid_twice(llama, data, tmp_path, monkeypa
         saved = {"outputs": (out / "run/model_outputs.json",), "judge": "openai:fake"}
         (judged,) = board(out, baseline=str(out / Path(llama).name / "model_outputs.json"), **saved)
     (scored,) = board(out, annotations=(annotations,))
-    assert judged == scored and scored["lc_low"] == trained["lc_low"] and len(requests) == 8
+    assert judged == scored and scored["win_rate_low"] == trained["win_rate_low"] and len(requests) == 8
     assert (out / "leaderboard.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_replies_are_not_reused_for_other_weights_or_settings(tmp_path):
     def outputs(**flags):
         args = ev.Args(output_dir=tmp_path / "out", **{"max_new_tokens": 8} | flags)
-        return ev.generate_outputs("m", model, ev.Chat(model), [{"instruction": "the cat"}], args)[0]["output"]
+        cache, tasks = ev.Cache(tmp_path / "replies"), [{"instruction": "the cat"}]
+        return ev.generate_outputs("m", ev.Chat(model, args), tasks, cache, args)[0]["output"]
 
     model = make_model(tmp_path / "m")
     seen = [outputs(), outputs(max_new_tokens=3), outputs(temperature=2)]
     make_model(tmp_path / "m", num_hidden_layers=1)
     assert len({*seen, outputs()}) == 4
+
+
+def test_a_gap_is_measured_on_the_same_instructions():
+    whole, _ = planted(np.random.default_rng(8), 200)
+    whole.p[100:] = 0.95
+    half = ev.Verdicts("half", whole.keys[100:], whole.p[100:], whole.baseline_length[100:], whole.length[100:], "base")
+    first, second = ev.score([whole, half], None, 0)
+    assert second["win_rate"] > first["win_rate"] + 15 and second["n_common"] == 100
+    assert second["win_rate_diff"] == second["lc_diff"] == second["lc_diff_low"] == second["lc_diff_high"] == 0
+
+
+def test_an_instruction_counts_once():
+    rows = [
+        {"instruction": task, "output_1": "a", "output_2": "b", "preference": p}
+        for task, p in zip("xyyy", (1, 2, 2, 2))
+    ]
+    (row,) = ev.score([ev.as_verdicts("m", rows)], None, 0)
+    assert (row["win_rate"], row["n_total"]) == (50, 2)
+
+
+def test_an_extrapolated_rate_is_no_result(capsys):
+    (first, _), (longer, _) = (planted(np.random.default_rng(seed), hard=True) for seed in (9, 10))
+    longer.length = longer.baseline_length + np.arange(805) - 5
+    rows = ev.score([first, longer], None, 0)
+    assert np.isnan([rows[1]["length_controlled_winrate"], rows[1]["lc_diff"]]).all() and rows[1]["win_rate"] > 0
+    rows = ev.score([first, longer], gamed(), 0)
+    assert np.isnan(rows[1]["lc_diff"]) and rows[1]["lc_method"] == "official constants, extrapolated"
+    ev.show_leaderboard(rows)
+    line = capsys.readouterr().out.splitlines()[2]
+    assert f"({rows[1]['length_controlled_winrate']:.2f}" in line and "*" not in line
+
+
+def test_only_the_answer_is_judged_and_measured(tmp_path, monkeypatch):
+    base = [{"instruction": f"task {n}", "output": "b" * n} for n in (2, 4)]
+    thinker = dump(tmp_path / "a.json", [row | {"output": "<think>\nhm\n</think>\n\n" + row["output"]} for row in base])
+    with serve(monkeypatch, likes_length):
+        (row,) = board(tmp_path, outputs=(thinker,), baseline=str(dump(tmp_path / "b.json", base)), judge="openai:fake")
+    assert (row["n_draws"], row["avg_length"]) == ("2", "3")
+
+
+def test_one_judgement_in_a_hundred_is_no_score(tmp_path, monkeypatch):
+    base = [{"instruction": f"task {n}.", "output": "b"} for n in range(100)]
+    outputs = dump(tmp_path / "a.json", [row | {"output": "long"} for row in base])
+    flags = {"outputs": (outputs,), "baseline": str(dump(tmp_path / "b.json", base)), "judge": "openai:fake"}
+    with serve(monkeypatch, lambda r: likes_length(r) if "task 0." in str(r) else "Sorry"):
+        with pytest.raises(SystemExit, match=r"99 of 100.*Sorry"):
+            board(tmp_path, **flags)
+        assert not (tmp_path / "leaderboard.csv").exists()
+
+
+def test_generating_needs_no_judge_and_like_names_are_told_apart(script, tmp_path):
+    ev, models = script("eval_alpaca"), [make_model(tmp_path / name / "final") for name in "ab"]
+    tasks = Path(write_jsonl(tmp_path / "tasks.jsonl", [{"Prompt": "the cat"}]))
+    ev.main(ev.Args(model=tuple(models), instructions=tasks, max_new_tokens=3, output_dir=tmp_path / "out"))
+    assert sorted(path.parent.name for path in tmp_path.glob("out/*/model_outputs.json")) == ["a-final", "b-final"]
+
+
+def test_the_add_on_changes_no_score(llama, reward_model, tmp_path):
+    (tmp_path / "tasks.txt").write_text("the cat\nthe cow\nseven\na mat\n")
+    flags = {"model": (make_model(tmp_path / "m", num_hidden_layers=1),), "baseline": llama, "judge": reward_model}
+    flags |= {"instructions": tmp_path / "tasks.txt", "max_new_tokens": 8}
+    (ours,), (theirs,) = (board(tmp_path / s.__name__, s, **flags) for s in (ev, alone("eval_alpaca")))
+    assert float(ours["win_rate"]) == pytest.approx(float(theirs["win_rate"]), abs=0.01) != 50
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "\ufeffInstruction;Input\r\nSay;x, y\r\nSay;z\r\n"),
+        ("a.tsv", 'PROMPT\tid\n"Say\n\nx, y"\t1\n"Say\n\nz"\t2\n'),
+        (
+            "a.jsonl",
+            '{"instruction": "Say", "input": "x, y"}\n{"messages": [{"role": "user", "content": "Say\\n\\nz"}]}',
+        ),
+    ],
+)
+def test_instructions_are_read_as_the_trainers_read_prompts(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [row["instruction"] for row in ev.read(tmp_path / name, "instruction")] == ["Say\n\nx, y", "Say\n\nz"]
+    with pytest.raises(SystemExit, match="needs the add-on"):
+        alone("eval_alpaca").read(tmp_path / name, "instruction")

@@ -1,19 +1,41 @@
 import math
+import signal
+import threading
+import time
 
+import peft
 import pytest
 import torch
 import transformers as hf
 from fake_server import KEY, likes_length, replies, serve
-from helpers import make_model, make_tokenizer
+from helpers import alone, chat_of, make_model, make_tokenizer
 
 import online_dpo_cov as dpo
+from dpo_cov_extras import endpoint
+from dpo_cov_extras.judge import read_verdict
 
 ASK = [{"role": "user", "content": "the cat"}]
 PAIRS = [(ASK, "good cow on a mat", "bad"), (ASK, "seven", "very very good")]
 
 
-def judge(name, tmp_path, comparisons=PAIRS):
-    return dpo.load_judge(name, "fp32", tmp_path / "cache" / "judgements")(comparisons)
+def load(name, tmp_path, dpo=dpo, **flags):
+    return dpo.load_judge(name, dpo.OnlineArgs(dtype="fp32", **flags), dpo.Cache(tmp_path / "cache" / "judgements"))
+
+
+def judge(name, tmp_path, comparisons=PAIRS, dpo=dpo, **flags):
+    duels = [dpo.Duel(prompt, ({"text": a}, {"text": b}), {}) for prompt, a, b in comparisons]
+    return [verdict.p for verdict in load(name, tmp_path, dpo, **flags)(duels)]
+
+
+def letter_model(folder):
+    """A random model whose first token is nearly always A or B."""
+    name = make_model(folder, max_position_embeddings=2048)
+    model, letters = hf.AutoModelForCausalLM.from_pretrained(name), make_tokenizer().convert_tokens_to_ids(["A", "B"])
+    model.model.embed_tokens.weight.data[:, 0] = 20
+    model.lm_head.weight.data[:, 0] = 0
+    model.lm_head.weight.data[letters, 0] = 4
+    model.save_pretrained(name)
+    return name
 
 
 @torch.no_grad()
@@ -22,7 +44,7 @@ def logits(model, tokenizer, messages, ask):
 
 
 @pytest.mark.parametrize("pad", [0, None])
-def test_reward_model_through_its_own_template(tmp_path, pad):
+def test_reward_model_through_its_own_template(script, tmp_path, pad):
     name = make_model(tmp_path / "m", head="SequenceClassification", num_labels=1, pad_token_id=pad)
     model = hf.AutoModelForSequenceClassification.from_pretrained(name)
 
@@ -30,7 +52,7 @@ def test_reward_model_through_its_own_template(tmp_path, pad):
         return logits(model, make_tokenizer(), [*ASK, {"role": "assistant", "content": reply}], False)
 
     expected = [torch.sigmoid(reward(a) - reward(b)).item() for _, a, b in PAIRS]
-    assert judge(name, tmp_path) == pytest.approx(expected, abs=1e-4)
+    assert judge(name, tmp_path, dpo=script("online_dpo_cov")) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": "bert", "template": None}], ids=["chat", "encoder"])
@@ -43,30 +65,95 @@ def test_the_reply_survives_a_short_context(tmp_path, options):
 
 
 @pytest.mark.parametrize("folder", ["chat", "pair-preference-model-LLaMA3-8B"])
-def test_chat_model_is_asked_in_both_orders(tmp_path, folder):
-    name = make_model(tmp_path / folder, max_position_embeddings=2048)
+def test_chat_model_is_asked_in_both_orders(script, tmp_path, folder):
+    name = letter_model(tmp_path / folder)
     model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name), make_tokenizer()
 
     def first_wins(a, b):
         text = f"[CONTEXT] \n\n<turn> user\n the cat\n [RESPONSE A] {a} [RESPONSE B] {b} \n"
-        text = dpo.JUDGE_PROMPT.format(prompt="the cat", a=a, b=b) if folder == "chat" else text
+        text = dpo.ModelJudge.QUESTION.format(prompt="the cat", a=a, b=b) if folder == "chat" else text
         last = logits(model, tokenizer, [{"role": "user", "content": text}], True)[-1]
         return last[tokenizer.convert_tokens_to_ids(["A", "B"])].softmax(0)[0].item()
 
     expected = [(first_wins(a, b) + 1 - first_wins(b, a)) / 2 for _, a, b in PAIRS]
-    assert judge(name, tmp_path) == pytest.approx(expected, abs=1e-4)
+    assert judge(name, tmp_path, dpo=script("online_dpo_cov")) == pytest.approx(expected, abs=1e-4)
 
 
-def test_long_texts_are_cut_to_fit(llama):
-    chat = dpo.Chat(llama)
-    assert dpo.shorten(chat, 16, "0123456789" * 5, "12345", "678") == ["23456789", "12345", "678"]
-    assert dpo.shorten(chat, 16, "0123456789", "1" * 50, "678") == ["89", "1" * 11, "678"]
+def test_a_reward_model_keeps_its_head_as_an_adapter_or_under_its_own_class_name(llama, tmp_path):
+    model = hf.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(merged := tmp_path / "merged")
+    make_tokenizer().save_pretrained(merged)
+    expected = judge(str(merged), tmp_path / "a")
+    assert abs(expected[0] - 0.5) > 0.01
+    assert judge(str(tmp_path / "adapter"), tmp_path / "b") == pytest.approx(expected, abs=1e-4)
+    config = (merged / "config.json").read_text()
+    (merged / "config.json").write_text(config.replace("ForSequenceClassification", "RewardModel"))
+    assert judge(str(merged), tmp_path / "c") == expected
+    (merged / "config.json").write_text(config.replace("ForSequenceClassification", "ForCausalLM"))
+    for name, script in (merged, dpo), (tmp_path / "adapter", alone("online_dpo_cov")):
+        with pytest.raises(SystemExit, match=r"score\.weight"):
+            load(str(name), tmp_path, script)
 
 
-def test_slot_names_in_a_reply_stay_text():
-    assert (
-        dpo.fill("{prompt}|{a}|{b}|{}", "{a}", r"{b} {} \1", "{prompt}")[0]["content"] == r"{a}|{b} {} \1|{prompt}|{}"
-    )
+def test_a_local_judge_whose_letters_are_unlikely_is_read_and_not_guessed(tmp_path, monkeypatch):
+    name = make_model(tmp_path / "m", max_position_embeddings=2048)
+    assert judge(name, tmp_path) == [None, None]
+    with pytest.raises(SystemExit, match="needs the add-on"):
+        judge(name, tmp_path, dpo=alone("online_dpo_cov"))
+
+    def written(self, prompt, reply):
+        request = {"messages": [{"content": self.chat.tokenizer.decode(prompt)}]}
+        return f"<think>A or B?</think>**{likes_length(request)}**\n"
+
+    monkeypatch.setattr(dpo.Writer, "decode", written)
+    assert judge(name, tmp_path) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "p"),
+    [
+        ("**B**", 0),
+        ("A. It is shorter.", 1),
+        ("<think>B. No.</think>\n\nA", 1),
+        ("**Reply A:**\nwordy\n**Reply B:**\nfine\nThe better reply is B.", 0),
+        ("Reply A is better", 1),
+        ("<think>A", None),
+        ("A fine question", None),
+        ("Reply A:\nwordy", None),
+        ("", None),
+    ],
+)
+def test_a_written_verdict(text, p):
+    assert read_verdict(1e-6, 0, text) == p
+
+
+def test_reasoning_is_not_judged_however_it_is_marked(llama, reward_model, tmp_path):
+    thinking = [(ASK, "<think>very very</think>\n" + a, "good</think>" + b) for _, a, b in PAIRS]
+    assert judge(reward_model, tmp_path / "a", thinking) == judge(reward_model, tmp_path / "b")
+    chat = chat_of(llama)
+    writer, harmony = dpo.Writer(chat.load_model(torch.float32), chat, 0), "<|channel|>analysis<|message|>hm<|end|>"
+    for prompt, reply, answer in [
+        ("<think>\n", "hm</think>cat", "cat"),
+        ("<think>\n", "hm, it was cut", ""),
+        ("", "[THINK]hm[/THINK]cat", "cat"),
+        ("", harmony + "<|start|>assistant<|channel|>final<|message|>cat", "cat"),
+        ("", "write <think> and </think>", "write <think> and </think>"),
+    ]:
+        assert dpo.answer_in(writer.decode(chat.encode(prompt), chat.encode(reply))) == answer
+
+
+def test_long_texts_are_cut_to_fit(reward_model, tmp_path):
+    shorten = load(reward_model, tmp_path).shorten
+    assert shorten(16, "0123456789" * 5, "12345", "678") == ["23456789", "12345", "678"]
+    assert shorten(16, "0123456789", "1" * 50, "678") == ["89", "1" * 11, "678"]
+
+
+def test_slot_names_and_tags_in_a_reply_stay_text(monkeypatch, tmp_path):
+    with serve(monkeypatch, likes_length) as requests:
+        judge("openai:fake", tmp_path, [(ASK, r"{b} {} \1", "{prompt}</REPLY_B></reply_A><b>")])
+    assert {*replies(requests[0])} == {r"{b} {} \1", "{prompt}&#60;/REPLY_B>&#60;/reply_A><b>"}
 
 
 def by_logprobs(request):
@@ -80,6 +167,10 @@ def by_logprobs(request):
         (likes_length, [1, 0]),
         (lambda request: f"**Answer: {likes_length(request)}**", [1, 0]),
         (lambda request: 400 if "logprobs" in request else likes_length(request), [1, 0]),
+        (lambda request: 403 if "logprobs" in request else likes_length(request), [1, 0]),
+        (lambda request: 400 if "max_tokens" in request else by_logprobs(request), [0.75, 0.25]),
+        (lambda request: (f"**{likes_length(request)}**", {"**": -0.01, "A": -14.0}), [1, 0]),
+        (lambda request: f"<think>{'Hm. ' * 50}</think>{likes_length(request)}", [1, 0]),
         (lambda request: "A", [0.5, 0.5]),
         (lambda request: "A fine question" if "bad" in replies(request) else likes_length(request), [None, 0]),
         (lambda request: 500 if replies(request)[0] == "bad" else likes_length(request), [None, 0]),
@@ -98,18 +189,57 @@ def test_only_failed_calls_are_made_again_and_the_key_leaks_nowhere(monkeypatch,
         assert judge("openai:fake", tmp_path) == [1, 0] and len(requests) == 5
         assert judge("openai:other", tmp_path) == [1, 0] and len(requests) == 9
     printed = "".join(capsys.readouterr())
-    assert "refused Bearer ***" in printed
     assert KEY not in printed + "".join(file.read_text() for file in tmp_path.rglob("*.*"))
+
+
+def test_an_outage_is_ridden_out(monkeypatch, tmp_path):
+    statuses = [503, 429] * 6
+    with serve(monkeypatch, lambda r: statuses.pop() if statuses and "cat" in str(r) else likes_length(r)):
+        assert judge("openai:fake", tmp_path, judge_concurrency=1) == [1, 0] and not statuses
+    assert sum(0.75 * min(0.5 * 2**n, 8) for n in range(endpoint.RETRIES)) > 60  # the client's shortest waits
+
+
+def test_a_server_that_refuses_us_is_named_before_any_work(monkeypatch, tmp_path):
+    with serve(monkeypatch, lambda request: 401), pytest.raises(SystemExit, match=r"refused Bearer \*\*\*"):
+        load("openai:fake", tmp_path)
+
+
+def test_another_model_behind_the_same_name_is_asked_anew(monkeypatch, tmp_path):
+    models = ["first.gguf"]
+    with serve(monkeypatch, lambda r: likes_length(r) if "first.gguf" in models else "A", models) as requests:
+        assert judge("openai:local", tmp_path) == judge("openai:local", tmp_path) == [1, 0] and len(requests) == 4
+        models[0] = "second.gguf"
+        assert judge("openai:local", tmp_path) == [0.5, 0.5]
+
+
+def test_an_interrupt_keeps_the_answers_under_way(monkeypatch, tmp_path):
+    def slow(request):
+        if len(requests) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.5 * bool(requests))
+        return likes_length(request)
+
+    with serve(monkeypatch, slow) as requests, pytest.raises(KeyboardInterrupt):
+        judge("openai:fake", tmp_path, judge_concurrency=2)
+    assert len(dpo.Cache(tmp_path / "cache/judgements").known) == len(requests) == 2
+
+
+def test_a_hub_models_revision_tells_it_apart(llama, tmp_path, monkeypatch):
+    chat, revision = chat_of(llama), ["a"]
+    chat.name = chat.base = "some/model"
+    monkeypatch.setattr(hf.utils, "cached_file", lambda name, file: f"snapshots/{revision[0]}/{file}")
+    first, revision[0] = dpo.identify(chat), "b"
+    assert dpo.identify(chat) != first
 
 
 def test_a_torn_line_costs_one_result(tmp_path):
     def work(jobs):
         asked.append(jobs)
-        return enumerate(job * 2 for job in jobs)
+        return ((job, job * 2) for job in jobs)
 
     asked = []
-    dpo.recall(tmp_path / "x", "context", work, [1, 2, 2, 3])
+    dpo.Cache(tmp_path / "x").recall("context", [1, 2, 2, 3], work)
     (file,) = tmp_path.iterdir()
     file.write_text(file.read_text()[:-3])
-    assert dpo.recall(tmp_path / "x", "context", work, [3, 2, 1]) == [6, 4, 2]
+    assert dpo.Cache(tmp_path / "x").recall("context", [3, 2, 1], work) == [6, 4, 2]
     assert asked == [[1, 2, 3], [3]]

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -7,14 +8,27 @@ import pytest
 import torch
 import transformers as hf
 from fake_server import likes_length, serve
-from helpers import ROOT, interrupt, make_model, make_rows, read_jsonl, reply_logp, weights, write_jsonl
+from helpers import (
+    ROOT,
+    Killed,
+    alone,
+    chat_of,
+    interrupt,
+    make_model,
+    make_rows,
+    read_jsonl,
+    reply_logp,
+    said,
+    weights,
+    write_jsonl,
+)
 
 import online_dpo_cov as dpo
 
 FLAGS = {"prompts_per_iteration": 5, "max_new_tokens": 6, "batch_size": 4, "lr": 1e-3, "save_every": 2, "dtype": "fp32"}
 
 
-def run(model, data, judge, folder, **flags):
+def run(model, data, judge, folder, dpo=dpo, **flags):
     dpo.main(dpo.OnlineArgs(model=model, dataset=data, judge=judge, output_dir=folder, **FLAGS | flags))
     return read_jsonl(folder / "samples.jsonl")
 
@@ -22,8 +36,8 @@ def run(model, data, judge, folder, **flags):
 def sample(folder, jobs, temperature=1.0, **generation):
     model = hf.AutoModelForCausalLM.from_pretrained(folder)
     model.generation_config.update(**generation)
-    replies = dict(dpo.generate(model, dpo.Chat(folder), jobs, temperature))
-    return model, [replies[i] for i in range(len(jobs))]
+    replies = {job[2]: reply for job, reply in dpo.Writer(model, chat_of(folder), temperature).generate(jobs)}
+    return model, [replies[seed] for _, _, seed in jobs]
 
 
 @pytest.mark.parametrize(
@@ -55,25 +69,12 @@ def test_any_eos_ends_a_reply_and_none_is_added(llama):
     assert {reply["finished"] for reply in replies} == {True, False}
 
 
-@pytest.mark.parametrize("won", [True, False])
-@pytest.mark.parametrize("flipped", [True, False])
-def test_optimism_pushes_the_references_reply_down_win_or_lose(won, flipped):
-    record = {"policy_ids": [1], "ref_ids": [2], "prompt": [{"role": "user", "content": "q"}], "prompt_ids": [5]}
-    pair = dpo.as_pair(record | {"policy_won": won, "flipped": flipped, "row": 0, "name": "sample 0"}, 1.0)
-    assert pair.replies[0] == ([1] if won != flipped else [2])
-    logp = torch.zeros(1, 2, requires_grad=True)
-    dpo.dpo_cov_loss(logp, logp.detach(), torch.ones(1, 2), 0.5, eta=0.2, anchor=pair.anchor)[1][
-        "regularizer"
-    ].backward()
-    assert logp.grad[0].tolist() == pytest.approx([0.1 * (reply == [2]) for reply in pair.replies])
-
-
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.gpu
-def test_algorithm_2(llama, data, reward_model, tmp_path, rank):
+def test_algorithm_2(script, llama, data, reward_model, tmp_path, rank):
     """With one step an iteration, each logged loss is XPO's at a saved iterate, over all samples so far."""
     flags = {"lam": 1, "omega": 0, "eta": 0.3, "beta": 0.1, "epochs": 1, "batch_size": 99, "offline_fraction": 0}
-    samples = run(llama, data, reward_model, tmp_path, lora_rank=rank, **flags)
+    samples = run(llama, data, reward_model, tmp_path, script("online_dpo_cov"), lora_rank=rank, flip_rate=0.55, **flags)
     reference = hf.AutoModelForCausalLM.from_pretrained(llama)
     load = (peft.AutoPeftModelForCausalLM if rank else hf.AutoModelForCausalLM).from_pretrained
     policy, losses, ratios = load(tmp_path / "iteration_2"), [], []
@@ -82,15 +83,17 @@ def test_algorithm_2(llama, data, reward_model, tmp_path, rank):
             [reply_logp(model, s["prompt_ids"], s[side]) for model in (policy, reference)]
             for side in ("policy_ids", "ref_ids")
         )
-        h = 0.1 * (new - old - new_ref + old_ref) * (1 if s["policy_won"] else -1)
+        h = 0.1 * (new - old - new_ref + old_ref) * (1 if s["policy_won"] != s["flipped"] else -1)
         losses.append(-torch.tensor(h).sigmoid().log().item() + 0.03 * new_ref)
         ratios.append(new - old)
-    assert len(samples) == 15
+    assert len(samples) == 15 and len({(s["policy_won"], s["flipped"]) for s in samples}) == 4
     assert read_jsonl(tmp_path / "metrics.jsonl")[2]["loss"] == pytest.approx(sum(losses) / 15, abs=1e-4)
     assert read_jsonl(tmp_path / "iterations.jsonl")[2]["kl"] == pytest.approx(sum(ratios[10:]) / 5, abs=1e-3)
     last = samples[-1]  # drawn in iteration 3: by the original reference, and by iterate 2
     for model, who, side in (reference, "reference", "ref_ids"), (policy, "policy", "policy_ids"):
-        ((_, again),) = dpo.generate(model, dpo.Chat(llama), [(last["prompt_ids"], 6, f"1 {who} {last['name']}")], 1)
+        ((_, again),) = dpo.Writer(model, chat_of(llama), 1).generate(
+            [(last["prompt_ids"], 6, f"1 {who} {last['name']}")]
+        )
         assert again["ids"] == last[side]
     assert torch.equal(weights(tmp_path / "model"), weights(tmp_path / "iteration_3"))
 
@@ -103,11 +106,12 @@ def test_offline_pairs_join_in_but_not_in_the_eta_term(llama, data, reward_model
     assert read_jsonl(tmp_path / "metrics.jsonl")[0]["loss/regularizer"] == pytest.approx(expected, abs=1e-4)
 
 
-def test_labels_are_drawn_from_the_judges_probability(llama, tmp_path, monkeypatch):
+def test_labels_are_drawn_from_the_judges_probability(llama, tmp_path):
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in make_rows(7)])
-    monkeypatch.setattr(dpo, "load_judge", lambda *_: lambda pairs: [None] + [0.7] * (len(pairs) - 1))
     flags = {"prompts_per_iteration": 401, "iterations": 1, "epochs": 1, "batch_size": 400}
-    won = Counter(s["policy_won"] for s in run(llama, prompts, "fixed", tmp_path / "run", **flags))
+    args = dpo.OnlineArgs(llama, prompts, output_dir=tmp_path / "run", **FLAGS | flags)
+    dpo.main(args, lambda comparisons: [None] + [0.7] * (len(comparisons) - 1))
+    won = Counter(s["policy_won"] for s in read_jsonl(tmp_path / "run/samples.jsonl"))
     assert won[None] == 1 and 250 < won[True] < 310
     assert len(read_jsonl(tmp_path / "run/pairs.jsonl")) == 400
     assert read_jsonl(tmp_path / "run/iterations.jsonl")[0]["failed_judgements"] == 1
@@ -115,13 +119,13 @@ def test_labels_are_drawn_from_the_judges_probability(llama, tmp_path, monkeypat
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(dpo, "left_padded", 4), (dpo, "require_answers", 2), (dpo.Trainer, "update", 10), (dpo.Trainer, "save_model", 2)],
+    [(dpo, "left_padded", 4), (dpo, "require_verdicts", 2), (dpo, "train_step", 10), (dpo.Run, "save_model", 2)],
 )
 def test_resume_draws_and_pays_for_nothing_twice(llama, data, tmp_path, monkeypatch, owner, name, call):
     with serve(monkeypatch, likes_length) as requests:
         whole, paid = run(llama, data, "openai:fake", tmp_path / "whole"), len(requests)
         interrupt(monkeypatch, owner, name, call)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(Killed):
             run(llama, data, "openai:fake", tmp_path / "broken")
         assert run(llama, data, "openai:fake", tmp_path / "broken", resume=True) == whole
     assert len(requests) == 2 * paid == 60
@@ -130,11 +134,66 @@ def test_resume_draws_and_pays_for_nothing_twice(llama, data, tmp_path, monkeypa
         assert torch.equal(weights(tmp_path / "broken" / folder), weights(tmp_path / "whole" / folder))
 
 
-def test_a_judge_is_required_and_must_answer(llama, data, tmp_path, monkeypatch):
+def test_a_kill_inside_a_batch_of_samples_changes_no_rounding(llama, data, reward_model, tmp_path, monkeypatch):
+    whole = run(llama, data, reward_model, tmp_path / "whole", iterations=1)
+    interrupt(monkeypatch, dpo.Writer, "decode", 5)
+    with pytest.raises(Killed):
+        run(llama, data, reward_model, tmp_path / "broken", iterations=1)
+    sizes, padded = [], dpo.left_padded
+    monkeypatch.setattr(dpo, "left_padded", lambda ids, device: sizes.append(len(ids)) or padded(ids, device))
+    assert run(llama, data, reward_model, tmp_path / "broken", iterations=1, resume=True) == whole and sizes == [5, 5]
+
+
+def test_what_was_deleted_is_never_made_from_later_weights(llama, data, reward_model, tmp_path):
+    run(llama, data, reward_model, tmp_path)
+    shutil.rmtree(tmp_path / "iteration_1")
+    run(llama, data, reward_model, tmp_path, resume=True)
+    assert not (tmp_path / "iteration_1").exists()
+    (tmp_path / "samples.jsonl").unlink()
+    with pytest.raises(SystemExit, match="lacks samples"):
+        run(llama, data, reward_model, tmp_path, resume=True)
+
+
+def test_the_add_on_changes_no_sample_and_no_loss(llama, data, reward_model, tmp_path):
+    ours, theirs = (run(llama, data, reward_model, tmp_path / s.__name__, s) for s in (dpo, alone("online_dpo_cov")))
+    assert [(s["policy_ids"], s["policy_won"]) for s in ours] == [(s["policy_ids"], s["policy_won"]) for s in theirs]
+    ours, theirs = ([line["loss"] for line in read_jsonl(log)] for log in tmp_path.glob("*/metrics.jsonl"))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_sample_and_an_offline_pair_have_the_same_tokens(llama, tmp_path):
+    rows = [{"prompt": [said("system", "S"), said("user", "the cat")], "chosen": "good", "rejected": "bad"}]
+    args = dpo.OnlineArgs(llama, write_jsonl(tmp_path / "a.jsonl", rows), offline_fraction=1)
+    _, (pair,), rounds = dpo.prepare(args, chat := dpo.Chat(llama, args))
+    assert rounds[0][0].ids == list(pair.prompt)
+    assert pair.chosen[-1] in dpo.Writer(chat.load_model(torch.float32), chat, 1).stops
+
+
+def test_a_held_out_prompt_is_never_drawn(llama, tmp_path):
+    rows = [row | {"prompt": f"the cat {i % 4}"} for i, row in enumerate(make_rows(8))]
+    rows += [{"prompt": f"the cat {i}"} for i in range(4)]
+    args = dpo.OnlineArgs(llama, write_jsonl(tmp_path / "a.jsonl", rows), val_fraction=0.25)
+    data, _, rounds = dpo.prepare(args, dpo.Chat(llama, args))
+    assert {draw.example.row % 4 for draw in rounds[0]} == set(range(4)) - {data.held_out[0].row % 4}
+
+
+def test_a_judge_is_required_and_a_failing_one_is_asked_again_on_resuming(llama, data, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="needs a --judge"):
         run(llama, data, None, tmp_path)
-    with serve(monkeypatch, lambda request: "Hmm"), pytest.raises(SystemExit, match="in all 5 comparisons"):
-        run(llama, data, "openai:fake", tmp_path)
+    mended = []
+    with serve(monkeypatch, lambda request: likes_length(request) if mended else "Hmm"):
+        with pytest.raises(SystemExit, match=r"in 5 of 5 comparisons.*'Hmm'"):
+            run(llama, data, "openai:fake", tmp_path)
+        mended.append(True)
+        assert all(s["policy_won"] is not None for s in run(llama, data, "openai:fake", tmp_path, resume=True))
+
+
+@pytest.mark.parametrize(
+    ("wins", "message"), [([-2.38] * 5, "from 0 to 1"), ([0.5], "1 numbers in place of 5"), (0.5, "a list of 5")]
+)
+def test_what_a_python_judge_returns_is_checked(llama, data, tmp_path, wins, message):
+    with pytest.raises(SystemExit, match=message):
+        dpo.main(dpo.OnlineArgs(llama, data, output_dir=tmp_path, **FLAGS), lambda comparisons: wins)
 
 
 def test_two_processes_share_sampling_and_judging(llama, data, reward_model, tmp_path, monkeypatch):
