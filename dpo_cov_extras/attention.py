@@ -1,25 +1,82 @@
-"""Attention over one row of prompt, chosen, rejected, prompt, ...: a reply sees its own prompt and itself."""
+"""Attention over one row of prompt, chosen, rejected, prompt, ...: a reply sees its own prompt and itself.
+
+The row is gathered into ordinary causal sequences, prompt and reply, and the outputs are put back in its order.
+"""
 
 import math
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from dpo_cov_extras.kernels import has_onednn, product
 
 # What a model may hand to its attention without changing the result.
 HARMLESS = ("position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states", "return_dict")
+BLOCK = 128  # queries whose scores exist at once
+MOST_KEYS_KEPT = 512  # a block with more keys is worked out again in the backward pass
 
 
 class CannotPack(Exception):
     """Why a model's log-probs would be wrong in a packed row."""
 
 
-class Layout:
-    """The lengths of the prompt, the chosen and the rejected reply of each pair in a row."""
+class Sequence(NamedTuple):
+    places: list[int]  # in the row
+    known: int  # leading tokens whose outputs another sequence gives: the prompt, for a rejected reply
 
-    def __init__(self, lengths: list[tuple[int, int, int]]) -> None:
-        self.spans = [n for pair in lengths for n in pair]
+
+class Layout:
+    """Where a row's tokens go, worked out once for all layers from the lengths of (prompt, chosen, rejected)."""
+
+    def __init__(self, lengths: list[tuple[int, int, int]], device: torch.device) -> None:
+        self.kind = device_kind(device)
+        sequences, end = [], 0
+        for prompt, chosen, rejected in lengths:
+            start, end = end, end + prompt + chosen + rejected
+            sequences.append(Sequence([*range(start, end - rejected)], 0))
+            sequences.append(Sequence([*range(start, start + prompt), *range(end - rejected, end)], prompt))
+
+        queries: list[int] = []
+        keys: list[int] = []
+        back = [0] * end
+        self.shapes = []  # of each batch: sequences, queries in each, keys in each
+        for batch in [[one] for one in sequences] if self.kind == "cpu" else by_octave(sequences):
+            longest, skip = max(len(one.places) for one in batch), min(one.known for one in batch)
+            self.shapes.append((len(batch), longest - skip, longest))
+            for places, known in batch:
+                for i in range(known, len(places)):
+                    back[places[i]] = len(queries) + i - skip
+                padded = places + places[-1:] * (longest - len(places))  # at the end, where no real token looks
+                queries += padded[skip:]
+                keys += padded
+        self.queries, self.keys, self.back = (torch.tensor(index, device=device) for index in (queries, keys, back))
+        self.longest = max(shape[2] for shape in self.shapes)
+        self.mask = cache(partial(causal_mask, device=device))
+
+
+def device_kind(device: torch.device) -> str:
+    """Every choice between devices asks here, so that a CPU can test and count what a GPU would do."""
+    return device.type
+
+
+def by_octave(sequences: list[Sequence]) -> list[list[Sequence]]:
+    """A GPU pays for calls more than for padding: it gets one batch for each halving of length, however many pairs."""
+    octaves: list[list[Sequence]] = []
+    for sequence in sorted(sequences, key=lambda one: -len(one.places)):
+        if not octaves or 2 * len(sequence.places) <= len(octaves[-1][0].places):
+            octaves.append([])
+        octaves[-1].append(sequence)
+    return octaves
+
+
+def causal_mask(m: int, n: int, window: int | None, repeats: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[m * repeats, n], to add to the scores of queries that are the last m of n keys."""
+    seen = torch.ones(m, n, dtype=torch.bool, device=device).tril(n - m).triu(n - m + 1 - (window or n))
+    return torch.where(seen, 0.0, -math.inf).to(dtype).repeat_interleave(repeats, 0)
 
 
 def packed_attention(
@@ -41,20 +98,53 @@ def packed_attention(
             raise CannotPack(f"its attention takes the option '{name}'")
     scale = scaling or query.shape[-1] ** -0.5
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        n, before = k.shape[2], k.shape[2] - q.shape[2]  # the queries are the last of the keys
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if not before and not softcap and n <= (sliding_window or n):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-        seen = q.new_ones(n - before, n, dtype=torch.bool).tril(before).triu(before + 1 - (sliding_window or n))
-        if not softcap:
-            return F.scaled_dot_product_attention(q, k, v, seen, scale=scale)
-        scores = softcap * torch.tanh(q @ k.mT * scale / softcap)
-        return scores.masked_fill(~seen, -math.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    def gather(x: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+        parts = x[0].transpose(0, 1).to(value.dtype).index_select(0, index).split([a * b for a, b in shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes)]
 
-    spans = list(zip(*(x.split(layout.spans, 2) for x in (query, key, value))))
+    queries = gather(query, layout.queries, [(count, m) for count, m, _ in layout.shapes])
+    keys, values = (gather(x, layout.keys, [(count, n) for count, _, n in layout.shapes]) for x in (key, value))
+    # torch's kernel has no cap, holds all scores on Apple's GPU, and on a CPU makes no use of oneDNN.
+    in_blocks = softcap or layout.kind == "mps" or (layout.kind == "cpu" and has_onednn())
+    attend = partial(blocked_attention, cap=softcap) if in_blocks else fused_attention
+    out = [attend(q, k, v, layout, scale, sliding_window).flatten(0, 1) for q, k, v in zip(queries, keys, values)]
+    return torch.cat(out).to(value.dtype).index_select(0, layout.back)[None], None
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+    """[sequences, tokens, heads, width] in and out, by torch's own kernel. The queries are the last of the keys."""
+    m, n, repeats = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
+    mask = None if m == n <= (window or n) else layout.mask(m, n, window, 1, q.dtype)
+    k, v = (x.repeat_interleave(repeats, 2) for x in (k, v))  # without flash attention, enable_gqa holds all scores
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale).transpose(1, 2)
+
+
+def blocked_attention(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """fused_attention in plain products, a block of queries at a time, each with just the keys that it can see."""
+    # 16 bits are too few for the large scores of some models. On CUDA only capped ones come here.
+    dtype, size = (q.dtype, 4 * BLOCK) if layout.kind == "cuda" else (torch.float32, BLOCK)
+    repeats, end = q.shape[2] // k.shape[2], k.shape[1] - q.shape[1]
+    # The heads that share a key become further queries of one head: [sequences, key heads, tokens * repeats, width].
+    q = (q.to(dtype) * scale).unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
+    k, v = (x.transpose(1, 2).to(dtype) for x in (k, v))
+    mask = layout.mask(size, layout.longest, window, repeats, dtype)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores = product(q, k.mT)
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        scores += mask[-q.shape[2] :, -k.shape[2] :]
+        return product(scores.softmax(-1, dtype=torch.float32).to(dtype), v)
+
     out = []
-    for prompt, chosen, rejected in zip(spans[::3], spans[1::3], spans[2::3]):
-        out.append(attend(*(torch.cat(parts, 2) for parts in zip(prompt, chosen))))
-        out.append(attend(rejected[0], *(torch.cat(parts, 2) for parts in zip(prompt[1:], rejected[1:]))))
-    return torch.cat([part.transpose(1, 2) for part in out], 1), None
+    with torch.autocast(q.device.type, enabled=False):
+        for block in q.split(size * repeats, 2):
+            start = max(end + 1 - window, 0) if window else 0
+            end += block.shape[2] // repeats
+            inputs = block, k[:, :, start:end], v[:, :, start:end]
+            again = cap or end - start > MOST_KEYS_KEPT
+            out.append(checkpoint(attend, *inputs, use_reentrant=False) if again else attend(*inputs))
+    return torch.cat([part.unflatten(2, (-1, repeats)).transpose(1, 2) for part in out], 1).flatten(2, 3)

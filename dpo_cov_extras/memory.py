@@ -1,29 +1,112 @@
 """How much work fits in the device's memory at once."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
+
+from dpo_cov_extras import attention
+from dpo_cov_extras.packed import logits_at_once, text_config
+
+USABLE = 0.9  # of the memory that the weights leave; the rest is for the libraries' workspaces
 
 
 def plan(model: Any, dtype: torch.dtype, limit: int) -> tuple[int, bool]:
-    """Tokens per pack, and whether to checkpoint. Both set memory and time, and leave the result alone."""
-    config = model.config.get_text_config()
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    per_layer = (12 * config.hidden_size + 3 * inner) * dtype.itemsize
-    trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    room = 0.8 * free_bytes(model.device) - 3 * trainable  # the gradient and AdamW's two moments
-    wanted = 1024 if model.device.type == "cpu" else 4096
-    fits = int(room / (per_layer * config.num_hidden_layers))
-    return (min(wanted, fits), False) if fits >= 2 * limit else (wanted, True)
+    """Tokens per pack, and whether to checkpoint, for pairs whose prompt plus one reply is at most `limit` tokens.
+
+    Checkpointing changes no bit of the result, so it follows the free memory. A pack's size changes the rounding, so
+    it follows the total, which a resumed run finds the same, unless too little is free even with checkpointing.
+    """
+    config, on_cpu = text_config(model), attention.device_kind(model.device) == "cpu"
+    fixed, per_token = saved_bytes(model, dtype, limit)
+    fixed += training_bytes(model) + 16 * logits_at_once(model.device)  # a slice's logits and their gradients
+    per_token *= 2.5 if on_cpu else 1.4  # packed attention repeats prompts, and the allocator leaves gaps
+    layers = config.num_hidden_layers
+    per_checkpointed_token = 4 * config.hidden_size * layers + 3 * per_token / layers
+    total, free = capacity(model.device)
+    room_at_best, room_now = USABLE * (total - weight_bytes(model)) - fixed, USABLE * free - fixed
+
+    tokens, longest_pair = 1024 if on_cpu else 4096, 2 * limit  # a pair is never split
+    while tokens > max(longest_pair, 512) and tokens * per_token > room_at_best:
+        tokens //= 2
+    if max(tokens, longest_pair) * per_token <= room_now:
+        return tokens, False
+    while tokens > longest_pair and tokens * per_checkpointed_token > room_now:
+        tokens //= 2
+    return tokens, True
 
 
 def sampling_tokens(model: Any) -> int:
-    """The most padded tokens, prompt and new, in a sampling batch."""
-    return 32768
+    """The most padded tokens, prompt and new, in a sampling batch. What is free just now plays no part."""
+    if model.device.type == "cpu":
+        return 32768
+    config = text_config(model)
+    heads = config.num_attention_heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cache = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    one_layer = 24 * config.hidden_size  # while the prompts are read
+    if config._attn_implementation == "eager":
+        one_layer += 4 * heads * 2048  # it holds a token's scores, over a prompt of this length
+    per_token = (cache + one_layer) * model.get_input_embeddings().weight.element_size()
+    room = capacity(model.device)[0] - weight_bytes(model) - training_bytes(model)
+    tokens = 2**18
+    while tokens > 2048 and tokens * per_token > room / 2:  # the other half is for logits and for a judge
+        tokens //= 2
+    return tokens
 
 
-def free_bytes(device: torch.device) -> int:
+def saved_bytes(model: Any, dtype: torch.dtype, limit: int) -> tuple[float, float]:
+    """What a forward pass keeps for its backward pass, at all and for each token, from two short passes."""
+
+    def count(length: int) -> int:
+        sizes = {}
+
+        def note(x: Tensor) -> None:
+            if not isinstance(x if x._base is None else x._base, torch.nn.Parameter):
+                sizes[x.untyped_storage()] = x.untyped_storage().nbytes()  # views share their storage
+
+        ids = torch.arange(length, device=model.device)[None] % text_config(model).vocab_size
+        autocast = torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32)
+        with torch.enable_grad(), autocast, torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+            model(input_ids=ids, use_cache=False, logits_to_keep=1)
+        return sum(sizes.values())
+
+    length = min(64, max(limit // 2, 1))
+    short, long = count(length), count(2 * length)
+    return max(2 * short - long, 0), (long - short) / length
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(local_bytes(weight) for weight in model.parameters())
+
+
+def training_bytes(model: Any) -> int:
+    """The gradient, AdamW's two moments, and one more copy: the step's scratch space, or the online reference."""
+    return 4 * sum(local_bytes(weight) for weight in model.parameters() if weight.requires_grad)
+
+
+def local_bytes(weight: Any) -> int:
+    return (weight.to_local() if hasattr(weight, "to_local") else weight).nbytes  # of a sharded weight, our part
+
+
+def capacity(device: torch.device) -> tuple[float, float]:
+    """The bytes that this process may use in all, and those of them that are free."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+        unclaimed, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        reachable = min(allowed, unclaimed + torch.cuda.memory_reserved(device))
+        return allowed, reachable - torch.cuda.memory_allocated(device)
+    if device.type == "mps":
+        allowed = torch.mps.recommended_max_memory()
+        return allowed, allowed - torch.mps.current_allocated_memory()
+    machine, processes = psutil.virtual_memory(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    allowed = min(machine.total, container_limit()) / processes
+    return allowed, min(machine.available / processes, allowed - psutil.Process().memory_info().rss)
+
+
+def container_limit(file: Path = Path("/sys/fs/cgroup/memory.max")) -> float:
+    text = file.read_text().strip() if file.exists() else ""
+    return int(text) if text.isdigit() else float("inf")

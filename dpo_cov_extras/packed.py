@@ -31,12 +31,7 @@ def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -
     probes = probe_pairs(model, limit)
     with torch.no_grad(), autocast():
         expected = plain_logps(model, probes)
-
-    speed_up(model, dtype)
-    model.forward = update_wrapper(partial(root_forward, model.forward), model.forward)  # generate reads its signature
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(layer_forward, layer.forward, text_config(model))
+    prepare(model, dtype)
 
     def check_values(logps: Logps) -> None:
         with torch.no_grad(), autocast():
@@ -62,6 +57,15 @@ def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -
         return plain_logps, f"plain path, since {reason}; a reply's logits are held whole"
 
 
+def prepare(model: Any, dtype: torch.dtype) -> None:
+    """Let the model take packed rows. It takes ordinary calls as before."""
+    speed_up(model, dtype)
+    model.forward = update_wrapper(partial(root_forward, model.forward), model.forward)  # generate reads its signature
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = partial(layer_forward, layer.forward, text_config(model))
+
+
 def packed_logps(model: Any, pairs: list[Any]) -> Tensor:
     """[pairs, 2], from one row of prompt, chosen, rejected, prompt, ... Both replies count on from their prompt."""
     ids: list[int] = []
@@ -76,7 +80,7 @@ def packed_logps(model: Any, pairs: list[Any]) -> Tensor:
             positions += range(len(pair.prompt), len(pair.prompt) + len(reply))
             ids += reply
     tensor = partial(torch.tensor, device=model.device)
-    layout = Layout([(len(pair.prompt), len(pair.chosen), len(pair.rejected)) for pair in pairs])
+    layout = Layout([(len(pair.prompt), len(pair.chosen), len(pair.rejected)) for pair in pairs], model.device)
 
     def run() -> Tensor:
         with using_attention(text_config(model), "packed"):
@@ -121,7 +125,7 @@ def reply_logps(model: Any, states: Tensor, pairs: list[Any]) -> Tensor:
 
 
 def logits_at_once(device: torch.device) -> int:
-    return 2**23 if device.type == "cpu" else 2**26
+    return 7 * 2**20 if attention.device_kind(device) == "cpu" else 2**26  # on a CPU, a block that malloc reuses
 
 
 def hidden_states(model: Any, **row: Any) -> Tensor:
@@ -203,7 +207,7 @@ def check_attention(model: Any, probe: Probe, dtype: torch.dtype) -> None:
     """
     prompt, reply = len(probe.prompt), len(probe.chosen)
     row = [*range(prompt + reply), *range(prompt, prompt + reply)]  # the one reply stands for both
-    layout, generator = Layout([(prompt, reply, reply)]), torch.Generator().manual_seed(0)
+    layout, generator = Layout([(prompt, reply, reply)], model.device), torch.Generator().manual_seed(0)
 
     def compare(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any) -> Any:
         q, k, v = (torch.randn(x.shape, generator=generator).to(x.device, dtype) for x in (query, key, value))

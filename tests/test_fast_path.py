@@ -1,4 +1,5 @@
 import copy
+import inspect
 import random
 from functools import partial
 
@@ -82,6 +83,15 @@ def values_and_gradient(logps, model, dtype=torch.float32, pairs=None):
 def assert_same(found, expected):
     assert torch.allclose(found[0], expected[0], atol=1e-3)
     assert (found[1] - expected[1]).norm() < 1e-4 * expected[1].norm()
+
+
+def saved_numbers(logps, model, pairs):
+    """How many numbers, weights apart, are kept for the backward pass."""
+    saved, weights = [], {weight.data_ptr() for weight in model.parameters()}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        logps(model, pairs)
+    storages = {x.untyped_storage(): x.element_size() for x in saved if x.data_ptr() not in weights}
+    return sum(storage.nbytes() // size for storage, size in storages.items())
 
 
 def turn_on_checkpointing(model):
@@ -168,15 +178,8 @@ def test_logits_are_neither_held_whole_nor_kept_for_the_backward_pass(monkeypatc
     monkeypatch.setattr(packed, "logits_at_once", lambda device: 50 * 20_000)
     model, pairs = tiny_model(kind, rank, vocab_size=20_000), random_pairs([(4, 200, 200)])
     logps, _ = fast_logps(model, plain_logps, torch.float32, 512)
-    weights = {weight.data_ptr() for weight in model.parameters()}
-
-    def saved_numbers(function):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x) or x, lambda x: x):
-            function(model, pairs)
-        return sum(x.numel() for x in sizes if x.data_ptr() not in weights)
-
-    assert saved_numbers(logps) < 400 * 20_000 / 4 < 400 * 20_000 < saved_numbers(plain_logps)
+    assert saved_numbers(logps, model, pairs) < 400 * 20_000 / 4
+    assert saved_numbers(plain_logps, model, pairs) > 400 * 20_000
     rows = []
     model.get_output_embeddings().register_forward_hook(lambda module, inputs, out: rows.append(len(out)))
     values = logps(model, pairs)
@@ -243,5 +246,67 @@ def test_swapped_weights_take_effect_at_once(rank):
 
 def test_a_torch_without_onednn_takes_the_fast_path(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    monkeypatch.setattr(kernels, "onednn_linear", None)
-    assert fast_logps(tiny_model(), plain_logps, torch.float32, 64)[1] == "fast path"
+    monkeypatch.setattr(kernels, "through_onednn", None)
+    for module in (kernels, attention):
+        monkeypatch.setattr(module, "has_onednn", inspect.unwrap(kernels.has_onednn))
+    model = tiny_model()
+    expected = values_and_gradient(plain_logps, model)
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert phrase == "fast path"
+    assert_same(values_and_gradient(logps, model), expected)
+
+
+def test_products_keep_every_digit_of_fp32_and_leave_torchs_settings_alone():
+    a, b = torch.randn(3, 300, 200, requires_grad=True), torch.randn(3, 200, 400, requires_grad=True)
+    before, weights = torch.backends.mkldnn.matmul.fp32_precision, torch.randn(3, 300, 400)
+    found, exact = kernels.product(a, b), a.double() @ b.double()
+    gradients = [torch.autograd.grad((out * weights).sum(), (a, b)) for out in (found, exact)]
+    for ours, theirs in [(found, exact), *zip(*gradients)]:
+        assert (ours - theirs).norm() < 1e-6 * theirs.norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_onednn_is_shunned_where_it_rounds(monkeypatch):
+    exact = torch.Tensor.__matmul__
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: exact(a.bfloat16().float(), b))
+    assert not inspect.unwrap(kernels.has_onednn)()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral", "gpt2"])
+def test_each_devices_way_through_attention_equals_the_plain_forward(monkeypatch, kind, device):
+    monkeypatch.setattr(attention, "device_kind", lambda _: device)
+    monkeypatch.setattr(attention, "BLOCK", 3)
+    monkeypatch.setattr(attention, "MOST_KEYS_KEPT", 10)
+    model, pairs = tiny_model(kind), random_pairs([(13, 9, 17), (1, 1, 2), (4, 40, 1), (20, 3, 2), (2, 2, 30)])
+    expected = values_and_gradient(plain_logps, model, pairs=pairs)
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert phrase == "fast path"
+    assert_same(values_and_gradient(logps, model, pairs=pairs), expected)
+
+
+def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
+    monkeypatch.setattr(attention, "device_kind", lambda _: "cuda")
+    model, calls, kernel = tiny_model(num_hidden_layers=1), [], F.scaled_dot_product_attention
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or kernel(*a, **k))
+    logps(model, random_pairs([(4, n, 60 - n) for n in range(5, 55)]))
+    assert len(calls) == 3 and all(call["is_causal"] and not call.get("enable_gqa") for call in calls)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_capped_attention_keeps_no_scores(monkeypatch, device):
+    monkeypatch.setattr(attention, "device_kind", lambda _: device)
+    model = tiny_model("gemma2", sliding_window=4096)
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 1024)
+    short, long = (saved_numbers(logps, model, random_pairs([(4, n, n)])) for n in (200, 400))
+    assert long < 2.05 * short
+
+
+def test_an_mlp_keeps_two_wide_tensors_and_an_unknown_one_is_left_alone():
+    model, pairs = tiny_model(intermediate_size=4096, num_hidden_layers=1), random_pairs([(10, 20, 20)])
+    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    assert 2 * 50 * 4096 < saved_numbers(logps, model, pairs) < 3 * 50 * 4096
+    other = tiny_model("phi3")
+    kernels.speed_up(other, torch.float32)
+    assert "forward" not in vars(other.base_model.model.model.layers[0].mlp)
