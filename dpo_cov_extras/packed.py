@@ -31,6 +31,7 @@ def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -
     probes = probe_pairs(model, limit)
     with torch.no_grad(), autocast():
         expected = plain_logps(model, probes)
+    unpatched = [layer for layer in model.modules() if "forward" not in vars(layer)]
     prepare(model, dtype)
 
     def check_values(logps: Logps) -> None:
@@ -54,6 +55,8 @@ def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -
         check_values(unpacked_logps)
         return unpacked_logps, f"plain path, since {reason}"
     except (CannotPack, AttributeError, TypeError):
+        for layer in unpatched:  # the fault may lie in a faster layer
+            vars(layer).pop("forward", None)
         return plain_logps, f"plain path, since {reason}; a reply's logits are held whole"
 
 

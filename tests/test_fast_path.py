@@ -310,3 +310,24 @@ def test_an_mlp_keeps_two_wide_tensors_and_an_unknown_one_is_left_alone():
     other = tiny_model("phi3")
     kernels.speed_up(other, torch.float32)
     assert "forward" not in vars(other.base_model.model.model.layers[0].mlp)
+
+
+def test_a_faster_layer_that_is_wrong_is_taken_out_again(monkeypatch):
+    right, model = kernels.lora_down, tiny_model()
+    monkeypatch.setattr(kernels, "lora_down", lambda *inputs: 2 * right(*inputs))
+    expected = values_and_gradient(plain_logps, model)
+    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    assert "off by" in phrase
+    assert_same(values_and_gradient(logps, model), expected)
+
+
+@torch.no_grad()
+def test_decoding_changes_no_number_and_gives_the_fp32_adapters_back():
+    model = tiny_model(dtype=torch.bfloat16)
+    kernels.speed_up(model, torch.bfloat16)
+    before, expected = [weight.clone() for weight in trainable(model)], plain_logps(model, random_pairs())
+    with pytest.raises(KeyboardInterrupt), kernels.decoding(model, torch.bfloat16):
+        assert {weight.dtype for weight in trainable(model)} == {torch.bfloat16}
+        assert torch.equal(plain_logps(model, random_pairs()), expected)
+        raise KeyboardInterrupt
+    assert all(map(torch.equal, trainable(model), before)) and trainable(model)[0].dtype == torch.float32
