@@ -44,6 +44,7 @@ def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -
         with autocast():
             check_isolation(model, limit)
         with torch.no_grad(), autocast():
+            check_positions(model, limit)
             check_attention(model, probes[0], dtype)
         check_values(packed_logps)
         return packed_logps, "fast path"
@@ -124,7 +125,8 @@ def reply_logps(model: Any, states: Tensor, pairs: list[Any]) -> Tensor:
     size = max(1, logits_at_once(states.device) // config.vocab_size)
     slices = zip(states.split(size), targets.split(size))
     tokens = torch.cat([checkpoint(score, *inputs, use_reentrant=False) for inputs in slices])
-    return torch.stack([span.sum() for span in tokens.split([len(reply) for reply in replies])]).view(-1, 2)
+    sums = torch.stack([span.sum() for span in tokens.split([len(reply) for reply in replies])])
+    return sums.view(-1, 2).clone()  # FSDP warns of an output that is a view
 
 
 def logits_at_once(device: torch.device) -> int:
@@ -187,9 +189,6 @@ def probe_pairs(model: Any, limit: int) -> list[Probe]:
 
 def check_isolation(model: Any, limit: int) -> None:
     """Rounding could hide a small leak between sequences, but the gradient across them must be exactly 0."""
-    rope = getattr(text_config(model), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and limit > rope["original_max_position_embeddings"]:
-        raise CannotPack("its position encoding changes with the longest sequence in a row")
     embedded: list[Tensor] = []
     hook = model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_()))
     try:
@@ -200,6 +199,20 @@ def check_isolation(model: Any, limit: int) -> None:
     (gradient,) = torch.autograd.grad(logp, embedded[0])
     if gradient[0, [0, 1, 2, 4]].any():
         raise CannotPack("its layers carry state from one packed sequence to the next")
+
+
+def check_positions(model: Any, limit: int) -> None:
+    """A token's position must come from position_ids alone, and not from its place in the row or the row's length."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and limit > rope["original_max_position_embeddings"]:
+        raise CannotPack("its position encoding changes with the longest sequence in a row")
+    tensor = partial(torch.tensor, device=model.device)
+    row = {"input_ids": tensor([[3, 4, 5]]), "layout": Layout([(1, 1, 1)], model.device)}
+    with using_attention(text_config(model), "packed"):
+        run = partial(hidden_states, model, **row)
+        first, second = (model(instead=partial(run, position_ids=tensor([p]))) for p in ([0, 1, 1], [1, 0, 0]))
+    if torch.equal(first, second):
+        raise CannotPack("it ignores position_ids")
 
 
 def check_attention(model: Any, probe: Probe, dtype: torch.dtype) -> None:

@@ -153,6 +153,21 @@ def test_a_leak_is_caught_even_in_bf16():
     assert "carry state" in fast_logps(model, plain_logps, torch.bfloat16, 64)[1]
 
 
+def test_positions_that_depend_on_the_row_are_caught_even_in_bf16():
+    model = tiny_model(dtype=torch.bfloat16, initializer_range=0.02)
+    rotary = model.base_model.model.model.rotary_emb
+    own = rotary.forward
+    rotary.forward = lambda x, position_ids: own(x, torch.arange(x.shape[1], device=DEVICE)[None])
+    assert "ignores position_ids" in fast_logps(model, plain_logps, torch.bfloat16, 64)[1]
+
+
+@pytest.mark.parametrize("limit, phrase", [(32, "fast path"), (33, "changes with the longest sequence")])
+def test_longrope_is_packed_only_within_its_first_range(limit, phrase):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    assert phrase in fast_logps(model, plain_logps, torch.float32, limit)[1]
+
+
 def test_sinks_are_refused_by_name():
     assert "'s_aux'" in fast_logps(tiny_model("gpt_oss"), plain_logps, torch.float32, 64)[1]
 
