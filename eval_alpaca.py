@@ -893,6 +893,7 @@ class Chat:
             self.config = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
             home = name if find("tokenizer_config.json") else self.base
             tokenizer: Any = hf.AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+            self.template_file = None if tokenizer.chat_template else find("chat_template.json") or find("tekken.json")
         require(tokenizer.encode("a", add_special_tokens=False), f"{name} has no tokenizer")
         self.tokenizer, self.device = tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -906,6 +907,7 @@ class Chat:
         """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
         messages = [turn | {"content": self.defuse(turn["content"])} for turn in messages]
         template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        require(template or not self.template_file, f"the template in {self.template_file} {NEEDS_ADD_ON}")
         dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
         options["chat_template"] = dated or self.bos + self.PLAIN  # the date is fixed, since a run may resume tomorrow
         try:

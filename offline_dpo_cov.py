@@ -225,7 +225,7 @@ def main(args: Args) -> None:
 
         # The untrained policy is the reference: score each pair with it once, and no second model is needed.
         batches = shuffled_batches(data.train, args)
-        run.score_reference(policy.score, batches + chunks(data.held_out, args.batch_size))
+        run.score_reference(policy.score, batches)
 
         for step in progress(range(policy.step, len(batches)), "train"):
             metrics = train_step(policy, batches[step], policy.learning_rate(step, len(batches)), args)
@@ -243,11 +243,13 @@ def main(args: Args) -> None:
 
 
 def greedy_reply(policy: Policy, chat: Chat, pair: Pair) -> str:
-    ids = torch.tensor([list(pair.prompt)], device=policy.device)
+    """For the demo: how the model goes on from the first words that both of a pair's replies share."""
+    opening = os.path.commonprefix([list(pair.chosen), list(pair.rejected)])  # noqa: RUF071
+    ids = torch.tensor([[*pair.prompt, *opening]], device=policy.device)
     options = {"do_sample": False, "max_new_tokens": min(32, chat.context - ids.shape[1]), "pad_token_id": 0}
     with policy.autocast():
         out = policy.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
-    return chat.tokenizer.decode(out[0, ids.shape[1] :], skip_special_tokens=True)
+    return chat.tokenizer.decode(out[0, len(pair.prompt) :], skip_special_tokens=True)
 
 
 # --- begin basics (owner: offline_dpo_cov.py) ---
@@ -332,6 +334,7 @@ class Chat:
             self.config = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
             home = name if find("tokenizer_config.json") else self.base
             tokenizer: Any = hf.AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+            self.template_file = None if tokenizer.chat_template else find("chat_template.json") or find("tekken.json")
         require(tokenizer.encode("a", add_special_tokens=False), f"{name} has no tokenizer")
         self.tokenizer, self.device = tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -345,6 +348,7 @@ class Chat:
         """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
         messages = [turn | {"content": self.defuse(turn["content"])} for turn in messages]
         template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        require(template or not self.template_file, f"the template in {self.template_file} {NEEDS_ADD_ON}")
         dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
         options["chat_template"] = dated or self.bos + self.PLAIN  # the date is fixed, since a run may resume tomorrow
         try:
@@ -797,7 +801,7 @@ class Run:
 
     def score_reference(self, reference: Callable[[list[Pair]], Tensor], batches: list[list[Pair]]) -> None:
         """Give each pair its ref_logp. In training's own batches even the rounding agrees, so log-ratios start at 0."""
-        for batch in progress(batches, "reference"):
+        for batch in progress(batches + chunks(self.data.held_out, self.args.batch_size), "reference"):
             if new := [pair for pair in batch if not pair.ref_logp]:
                 for pair, logp in zip(new, reference(new).tolist()):
                     pair.ref_logp = logp

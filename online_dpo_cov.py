@@ -235,17 +235,14 @@ def train_step(policy: Policy, batch: list[Pair], lr: float, args: Args) -> dict
 # --- end step ---
 
 
-Sample = dict[str, Any]  # a line of samples.jsonl
-
-
 def collect(iteration: int, draws: list[Draw], sampler: Sampler, judge: Judge, args: OnlineArgs) -> list[Sample]:
     """Line 3 of Algorithm 2: for each prompt, a reply from the policy, one from the reference, and a label."""
-    mine = my_share(draws)
+    mine = my_share(draws)  # under torchrun, each process takes some of the prompts
     from_policy = sampler.reply("policy", mine)
     with sampler.as_reference():
         from_ref = sampler.reply("reference", mine)
     duels = [Duel(draw.example.prompt, (a, b), draw.example.columns) for draw, a, b in zip(mine, from_policy, from_ref)]
-    verdicts = judge(duels)
+    verdicts = judge(duels)  # each holds p, the chance that the policy's reply wins
     require_verdicts([verdict for share in gather(verdicts) for verdict in share])
 
     samples = {}
@@ -253,22 +250,31 @@ def collect(iteration: int, draws: list[Draw], sampler: Sampler, judge: Judge, a
         rng = random.Random(f"{args.seed} label {draw.name}")
         policy_won = None if verdict.p is None or verdict.is_tie else rng.random() < verdict.p
         label = {"iteration": iteration, "policy_won": policy_won, "flipped": rng.random() < args.flip_rate}
-        samples[draw.name] = label | describe(draw, duel, verdict)
+        samples[draw.name] = Sample(label | describe(draw, duel, verdict))
     samples = {name: sample for share in gather(samples) for name, sample in share.items()}
     return [samples[draw.name] for draw in draws]
 
 
-def as_pair(sample: Sample) -> Pair:
-    """The sampled ids as they are, the winner first."""
-    chosen, rejected = sample["policy_ids"], sample["ref_ids"]
-    if not policy_is_chosen(sample):
-        chosen, rejected = rejected, chosen
-    about = {"source": sample["name"], "row": sample["row"], "preview": preview(sample["prompt"])}
-    return Pair(sample["prompt_ids"], chosen, rejected, flipped=sample["flipped"], **about)
+class Sample:
+    """A line of samples.jsonl, and its pair: the sampled ids as they are, the winner first."""
+
+    def __init__(self, line: dict[str, Any]) -> None:
+        self.line, self.iteration, self.has_label = line, line["iteration"], line["policy_won"] is not None
+        self.policy_is_chosen = not line["policy_won"] if line["flipped"] else bool(line["policy_won"])
+        ours, theirs = line["policy_ids"], line["ref_ids"]
+        chosen, rejected = (ours, theirs) if self.policy_is_chosen else (theirs, ours)
+        about = {"source": line["name"], "row": line["row"], "preview": preview(line["prompt"])}
+        self.pair = Pair(line["prompt_ids"], chosen, rejected, flipped=line["flipped"], **about)
 
 
-def policy_is_chosen(sample: Sample) -> bool:
-    return not sample["policy_won"] if sample["flipped"] else bool(sample["policy_won"])
+def with_optimism(offline: list[Pair], samples: list[Sample]) -> list[Pair]:
+    """The pairs of Eq. 25, whose eta term pushes the reference's reply down, win or lose."""
+    for pair in offline:
+        pair.anchor = (0.0, 0.0)  # it holds no reply of the reference's
+    for sample in samples:
+        weight = 1 + len(offline) / len(samples)  # which makes the term a mean over the samples alone
+        sample.pair.anchor = (0.0, -weight) if sample.policy_is_chosen else (-weight, 0.0)
+    return offline + [sample.pair for sample in samples]
 
 
 def main(args: OnlineArgs, judge: Callable[[list[tuple[Messages, str, str]]], list[Any]] | None = None) -> None:
@@ -281,32 +287,25 @@ def main(args: OnlineArgs, judge: Callable[[list[tuple[Messages, str, str]]], li
         rater = partial(ask_callable, judge) if judge else load_judge(args.judge or DEMO_JUDGE, args, cache)
         policy = Policy(args, chat)  # the model and its optimizer
         sampler = Sampler(policy, chat, args, Cache(run.folder / "cache" / "replies"))
-        samples = read_log(run.folder / "samples.jsonl")  # with --resume, those drawn so far
-        pair_of = {sample["name"]: as_pair(sample) for sample in samples}
-        run.start(policy, data, list(pair_of.values()), [draw.ids for draws in rounds for draw in draws])
+        samples = [Sample(line) for line in read_log(run.folder / "samples.jsonl")]  # none, unless this is a --resume
+        run.start(policy, data, [s.pair for s in samples], [draw.ids for draws in rounds for draw in draws])
 
         first_step, reports = 0, []
         for iteration, draws in enumerate(rounds, 1):
-            if draws[0].name not in pair_of:
+            new = [sample for sample in samples if sample.iteration == iteration]
+            if not new:
                 require(policy.step == first_step, f"cannot resume {run.folder}: samples.jsonl lacks samples")
-                samples += collect(iteration, draws, sampler, rater, args)
-                write_lines(run.folder / "samples.jsonl", samples)
-                pair_of |= {sample["name"]: as_pair(sample) for sample in samples if sample["iteration"] == iteration}
-                run.pairs += [pair_of[draw.name] for draw in draws]
+                new = collect(iteration, draws, sampler, rater, args)
+                samples += new
+                run.pairs += [sample.pair for sample in new]
+                write_lines(run.folder / "samples.jsonl", [sample.line for sample in samples])
 
-            # Line 4: minimize Eq. 25 over all samples so far. Its eta term pushes the reference's reply down, win or
-            # lose. Offline pairs hold no such reply, so the weight makes that term a mean over the samples alone.
-            labeled = [s for s in samples if s["iteration"] <= iteration and s["policy_won"] is not None]
-            for sample in labeled:
-                weight = 1 + len(offline) / len(labeled)
-                pair_of[sample["name"]].anchor = (0.0, -weight) if policy_is_chosen(sample) else (-weight, 0.0)
-            pairs = offline + [pair_of[sample["name"]] for sample in labeled]
+            # Line 4: minimize Eq. 25 over all samples so far.
+            pairs = with_optimism(offline, [s for s in samples if s.iteration <= iteration and s.has_label])
             batches = shuffled_batches(pairs, args)
-            others = data.held_out, [pair_of[draw.name] for draw in draws]  # a tie is scored too, for the KL
-            run.score_reference(sampler.score, batches + [b for some in others for b in chunks(some, args.batch_size)])
-            reports.append(summarize_samples([s for s in samples if s["iteration"] == iteration], pair_of))
+            run.score_reference(sampler.score, batches + chunks([s.pair for s in new], args.batch_size))  # ties too
+            reports.append(summarize_samples(new))
             write_lines(run.folder / "iterations.jsonl", reports)
-
             for step in progress(range(policy.step - first_step, len(batches)), "train"):
                 metrics = train_step(policy, batches[step], policy.learning_rate(step, len(batches)), args)
                 if data.held_out and (step + 1) % (len(batches) // args.epochs) == 0:
@@ -346,7 +345,7 @@ def prepare(args: OnlineArgs, chat: Chat) -> tuple[Data, list[Pair], list[list[D
     data = Data(args, chat)
     examples = list(data.read())
     data.divide(example for example in examples if example.replies)
-    for pair in data.train + data.held_out:
+    for pair in data.held_out:
         pair.anchor = (0.0, 0.0)
     offline = data.train[: round(args.offline_fraction * len(data.train))]
     examples = [example for example in examples if hash(example.text) not in data.held_groups]
@@ -396,7 +395,7 @@ class Sampler:
             return self.cache.recall(context, jobs, partial(self.writer.generate, jobs))
 
 
-def describe(draw: Draw, duel: Duel, verdict: Verdict) -> Sample:
+def describe(draw: Draw, duel: Duel, verdict: Verdict) -> dict[str, Any]:
     sample = {"name": draw.name, "row": draw.example.row, "prompt": duel.prompt, "p_policy_wins": verdict.p}
     sample |= dict(zip(("policy_reward", "ref_reward"), verdict.rewards))
     for who, reply in zip(("policy", "ref"), duel.replies):
@@ -404,18 +403,19 @@ def describe(draw: Draw, duel: Duel, verdict: Verdict) -> Sample:
     return sample | {"prompt_ids": draw.ids, "policy_logp": duel.replies[0]["logp"]}
 
 
-def summarize_samples(samples: list[Sample], pair_of: dict[str, Pair]) -> dict[str, float]:
+def summarize_samples(samples: list[Sample]) -> dict[str, float]:
     """How the policy that drew these samples stands against the reference."""
-    judged = [s for s in samples if s["p_policy_wins"] is not None]
-    ref_logps = [pair_of[s["name"]].ref_logp[0 if policy_is_chosen(s) else 1] for s in judged]
-    report = {"iteration": samples[0]["iteration"], "win_rate": mean(s["p_policy_wins"] for s in judged)}
-    report["kl"] = mean(s["policy_logp"] - ref_logp for s, ref_logp in zip(judged, ref_logps))
+    lines = [sample.line for sample in samples]
+    judged = [line for line in lines if line["p_policy_wins"] is not None]
+    report = {"iteration": samples[0].iteration, "win_rate": mean(line["p_policy_wins"] for line in judged)}
+    report["kl"] = mean(s.line["policy_logp"] - s.pair.ref_logp[0 if s.policy_is_chosen else 1] for s in samples)
     for who in "policy", "ref":
-        if all(f"{who}_reward" in s for s in judged):
-            report[f"{who}_reward"] = mean(s[f"{who}_reward"] for s in judged)
-        report[f"{who}_tokens"] = mean(len(s[f"{who}_ids"]) for s in samples)
-        report[f"{who}_unfinished"] = mean(not s[f"{who}_finished"] for s in samples)
-    report |= {"ties": sum(s["policy_won"] is None for s in judged), "failed_judgements": len(samples) - len(judged)}
+        if f"{who}_reward" in judged[0]:
+            report[f"{who}_reward"] = mean(line[f"{who}_reward"] for line in judged)
+        report[f"{who}_tokens"] = mean(len(line[f"{who}_ids"]) for line in lines)
+        report[f"{who}_unfinished"] = mean(not line[f"{who}_finished"] for line in lines)
+    report["ties"] = sum(line["policy_won"] is None for line in judged)
+    report["failed_judgements"] = len(lines) - len(judged)
     say(", ".join(f"{name} {value:.3g}" for name, value in report.items()))
     return report
 
@@ -799,6 +799,7 @@ class Chat:
             self.config = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
             home = name if find("tokenizer_config.json") else self.base
             tokenizer: Any = hf.AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+            self.template_file = None if tokenizer.chat_template else find("chat_template.json") or find("tekken.json")
         require(tokenizer.encode("a", add_special_tokens=False), f"{name} has no tokenizer")
         self.tokenizer, self.device = tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -812,6 +813,7 @@ class Chat:
         """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
         messages = [turn | {"content": self.defuse(turn["content"])} for turn in messages]
         template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        require(template or not self.template_file, f"the template in {self.template_file} {NEEDS_ADD_ON}")
         dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
         options["chat_template"] = dated or self.bos + self.PLAIN  # the date is fixed, since a run may resume tomorrow
         try:
@@ -1264,7 +1266,7 @@ class Run:
 
     def score_reference(self, reference: Callable[[list[Pair]], Tensor], batches: list[list[Pair]]) -> None:
         """Give each pair its ref_logp. In training's own batches even the rounding agrees, so log-ratios start at 0."""
-        for batch in progress(batches, "reference"):
+        for batch in progress(batches + chunks(self.data.held_out, self.args.batch_size), "reference"):
             if new := [pair for pair in batch if not pair.ref_logp]:
                 for pair, logp in zip(new, reference(new).tolist()):
                     pair.ref_logp = logp

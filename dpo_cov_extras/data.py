@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dpo_cov_extras import Extension, Messages, Skip, advice, fail, files, say, shapes, templates
@@ -58,6 +59,8 @@ class Data(Extension):
         args = self.args
         if not (args.eval_dataset or args.eval_split):
             return super().hold_out(pairs)
+        if not args.eval_dataset and (args.dataset == "demo" or Path(args.dataset).is_file()):
+            fail(f"{args.dataset} has no splits: name the held-out file with --eval-dataset")
         source = {"dataset": args.eval_dataset or args.dataset, "split": args.eval_split or args.split}
         other, trained, held = type(self)(replace(args, **source), self.chat), {pair.group for pair in pairs}, []
         for pair in other.tokenize(other.read()):
@@ -68,6 +71,12 @@ class Data(Extension):
                 held.append(pair)
         other.report(len(held), "held-out pairs")
         return held
+
+    def divide(self, examples: Any) -> None:
+        super().divide(examples)
+        if not hasattr(self.args, "iterations"):  # online, the replies are yet to be drawn
+            lengths = [len(p.prompt) + max(len(p.chosen), len(p.rejected)) for p in self.train + self.held_out]
+            self.chat.longest = max(lengths, default=self.limit)  # what the policy plans its memory for
 
     def report(self, usable: int, what: str) -> None:
         super().report(usable, what)

@@ -17,14 +17,19 @@ QUESTION = {"role": "user", "content": "(question)"}
 
 def choose(chat: Any, file: Path | None, thinking: str) -> None:
     """Write --chat-template and --thinking into the tokenizer's template, so the saved model is asked as it learned."""
-    import transformers as hf
-
     tokenizer = chat.tokenizer
+    if chat.template_file and chat.template_file.endswith("tekken.json"):  # Mistral's own format
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        converted = convert_tekken_tokenizer(chat.template_file)
+        tokenizer.add_special_tokens({name: getattr(converted, name) for name in ("bos_token", "eos_token")})
+        tokenizer.chat_template = converted.chat_template
+        if not (tokenizer.chat_template or file):
+            raise ValueError("it is made from tekken.json by mistral-common: pip install mistral-common")
+    elif chat.template_file:  # a multimodal model keeps it for its processor
+        tokenizer.chat_template = json.loads(Path(chat.template_file).read_bytes())["chat_template"]
     if file:
         tokenizer.chat_template = file.read_text("utf-8-sig")
-    elif not tokenizer.chat_template:  # a multimodal model may keep it for its processor
-        found = hf.utils.cached_file(chat.base, "chat_template.json", _raise_exceptions_for_missing_entries=False)
-        tokenizer.chat_template = json.loads(Path(found).read_bytes())["chat_template"] if found else None
     if thinking == "auto":
         return
     template = tokenizer.get_chat_template() if tokenizer.chat_template else ""

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from helpers import chat_of, load_pairs, make_model, make_tokenizer, read_jsonl, reply_logp
+from helpers import chat_of, load_pairs, make_model, make_tokenizer, read_jsonl, reply_logp, said
 from safetensors.torch import load_file, save_file
 from test_offline import run
 
@@ -90,3 +91,13 @@ def test_a_base_that_has_moved_is_named(tmp_path):
 def test_a_reward_model_is_no_policy(script, reward_model):
     with pytest.raises(SystemExit, match="is no CausalLM model"):
         chat_of(reward_model, script("offline_dpo_cov")).load_model(torch.float32)
+
+
+def test_a_tokenizer_in_mistrals_own_format(data, tmp_path):
+    shipped = Path(pytest.importorskip("mistral_common").__file__).parent / "data/tekken_240911.json"
+    shutil.copy(shipped, tmp_path / "tekken.json")
+    hf.MistralConfig().save_pretrained(tmp_path)
+    pair, row = load_pairs(str(tmp_path), data, max_samples=1)[0][0], read_jsonl(data)[0]
+    official = hf.AutoTokenizer.from_pretrained(tmp_path, mistral_format=True)
+    assert list(pair.prompt) == official.apply_chat_template([said("user", row["prompt"])])["input_ids"]
+    assert list(pair.chosen) == [*official.encode(row["chosen"], add_special_tokens=False), official.eos_token_id]
