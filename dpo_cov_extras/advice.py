@@ -30,7 +30,8 @@ def remedy(row: dict[str, Any], cause: str) -> str:
         return "Two bare texts do not say where the prompt ends: put it in a 'prompt' column."
     if guess := guess_columns(row):
         return f"Try --columns {shlex.join(f'{meaning}={name}' for meaning, name in guess.items())}"
-    return "Expected 'prompt', 'chosen' and 'rejected', or two whole chats; --columns can say which is which."
+    expected = "Expected 'prompt', 'chosen' and 'rejected', or two whole chats"
+    return f"{expected}. --columns can say which is which, and a table's first line must be its header."
 
 
 def guess_columns(row: dict[str, Any]) -> dict[str, str]:

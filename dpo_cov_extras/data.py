@@ -21,10 +21,7 @@ class Data(Extension):
         self.digest = hashlib.sha256()  # of the rows' text, as format 1 recorded it
 
     def rows(self, name: str) -> Iterator[Any]:
-        try:
-            yield from files.read_rows(name, self.args.split, self.args.dataset_config)
-        except UnicodeDecodeError:
-            raise ValueError("this is not UTF-8 text; save it as UTF-8") from None
+        return files.read_rows(name, self.args.split, self.args.dataset_config)
 
     def example(self, number: int, columns: dict[str, Any]) -> Any:
         self.count, self.first_row = number + 1, self.first_row or columns

@@ -71,6 +71,8 @@ def read_file(path: Path) -> Iterator[Any]:
                 yield from (line.rstrip("\n") for line in bounded_lines(file) if line.strip())
             else:
                 yield from read_table(bounded_lines(file)) if kind in ("csv", "tsv") else read_json(file)
+        except UnicodeDecodeError:
+            raise ValueError("this is not UTF-8 text; save it as UTF-8") from None
         except (EOFError, zlib.error) as error:
             raise ValueError(f"the archive is damaged: {error}") from None
 
@@ -110,12 +112,14 @@ def read_json(file: TextIO) -> Iterator[Any]:
             raise ValueError("its JSON is nested too deeply") from None
         except json.JSONDecodeError as error:
             # The window may end inside the row. Escapes and repeated chats make JSON longer than its content.
-            more = file.read(MAX_ROW) if len(text) - at < 12 * MAX_ROW else ""
+            is_too_long = len(text) - at > 12 * MAX_ROW
+            more = "" if is_too_long else file.read(MAX_ROW)
             if not more and at == len(text) and not awaited:
                 return
             if not more:
-                expected = f"expected JSON objects of up to {MAX_ROW:,} characters, one a line or in one list"
-                raise ValueError(f"line {line + error.lineno - 1}: {error.msg}; {expected}") from None
+                ran_out = is_too_long and ("Unterminated" in error.msg or error.pos > len(text) - 16)
+                cause = f"over {MAX_ROW:,} characters" if ran_out else f"{error.msg}; expected JSON objects"
+                raise ValueError(f"line {line + error.lineno - 1}: {cause}") from None
             text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
             continue
         if not isinstance(value, dict | str):
@@ -127,7 +131,7 @@ def read_json(file: TextIO) -> Iterator[Any]:
 def read_table(lines: Iterator[str]) -> Iterator[dict[str, str]]:
     """A header, whose commas, semicolons or tabs set the delimiter, and then rows."""
     csv.field_size_limit(MAX_ROW)
-    first = next((line for line in lines if line.strip(" \n,;\t")), "")
+    first = next((line for line in lines if not re.fullmatch(r"[\s,;]*|sep=.\n", line)), "")
     delimiter = max(",;\t", key=first.count)
     raw: list[str] = []  # the lines of the row in hand
 
@@ -136,7 +140,8 @@ def read_table(lines: Iterator[str]) -> Iterator[dict[str, str]]:
             raw.append(line)
             yield line
 
-    reader, number = csv.reader(remembered(), delimiter=delimiter, strict=True), 0
+    is_spaced = f"{delimiter} " in first  # typed by hand, as "prompt, chosen, rejected"
+    reader, number = csv.reader(remembered(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced), 0
     try:
         header = next(reader)
         names = [name.strip().lower() for name in header if name.strip()]
@@ -153,5 +158,5 @@ def read_table(lines: Iterator[str]) -> Iterator[dict[str, str]]:
                 yield {name: cell for name, cell in zip(header, cells) if name.strip()}
                 number += 1
     except csv.Error as error:
-        advice = "put quotes around a cell that holds a delimiter or a quote, and double the quotes inside it"
+        advice = "begin with the header, quote any cell that holds a delimiter or a quote, and double its own quotes"
         raise ValueError(f"row {number}: {error}; {advice}") from None

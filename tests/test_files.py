@@ -34,6 +34,8 @@ FILES = {
     "pretty.json": "\n".join(json.dumps(row, indent=1) for row in ODD),
     "a.csv": table(","),
     "semicolons.csv": table(";"),
+    "excel.csv": "sep=;\n" + table(";"),
+    "spaced.csv": table(",").replace("prompt,chosen,", "prompt, chosen, ").replace(",42", ", 42"),
     "a.tsv": table("\t"),
 }
 
