@@ -1,12 +1,12 @@
-"""More models and devices for a script's Chat: run folders, other templates, 4 bits, fp16 and Apple's GPU."""
+"""More models and devices for a script's Chat: run folders, other templates, 4 bits, shards, fp16 and Apple's GPU."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dpo_cov_extras import Extension, Messages, Skip, fail, templates
+from dpo_cov_extras import Extension, Messages, Skip, fail, quantized, templates
 
 
 class Chat(Extension):
@@ -24,7 +24,10 @@ class Chat(Extension):
             advice = "If it has moved, mend base_model_name_or_path in adapter_config.json."
             fail(f"cannot find {base}, the base of the adapter {name}. {advice} ({str(error).removeprefix('error: ')})")
         self.device, self.dtype = pick_device(args.dtype)
-        self.four_bit = args.load_in_4bit
+        self.stored_method, self.is_sharded = quantized.stored_method(self.config), getattr(args, "shard", False)
+        self.four_bit = args.load_in_4bit and not self.stored_method  # a quantized checkpoint stays as it is
+        if self.four_bit or self.stored_method == "bitsandbytes":
+            quantized.require_bitsandbytes("--load-in-4bit" if self.four_bit else f"the quantized model {self.base}")
         self.precision = f"{self.dtype} in 4 bits" if self.four_bit else str(self.dtype)
         try:
             templates.choose(self, args.chat_template, args.thinking)
@@ -55,7 +58,20 @@ class Chat(Extension):
     def load_base(self, base: str, head: str, options: dict[str, Any]) -> Any:
         from dpo_cov_extras import loading  # it imports peft, which takes seconds
 
-        return loading.load_base(self, super().load_base, base, head, options)
+        load = partial(loading.load_base, self, super().load_base, base, head)
+        if not self.is_sharded:
+            return load(options)
+        from dpo_cov_extras import sharding
+
+        return sharding.load_my_rows(partial(load, options | {"device_map": {"": "cpu"}}), self)
+
+    def load_model(self, dtype: torch.dtype, head: str = "CausalLM") -> Any:
+        model = super().load_model(dtype, head)
+        if self.is_sharded and self.adapter:
+            from dpo_cov_extras import sharding
+
+            sharding.merge_by_rows(model)
+        return model
 
 
 def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:

@@ -6,6 +6,8 @@ import peft
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
+from dpo_cov_extras import quantized
+
 
 def load_base(chat: Any, load: Any, base: str, head: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The base model and transformers' loading info, by way of the script's own `load`. The adapter comes later."""
@@ -15,12 +17,11 @@ def load_base(chat: Any, load: Any, base: str, head: str, options: dict[str, Any
     own_head = [name for name in shapes if is_score_head(name)]
     if head == "SequenceClassification" and own_head:
         options = options | {"num_labels": min(shapes[name][0] for name in own_head)}
-    if chat.four_bit and not getattr(chat.config, "quantization_config", None):
-        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-        config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=options["dtype"], **nf4)
-        options = options | {"quantization_config": config}
+    if chat.four_bit:
+        options = options | {"quantization_config": hf.BitsAndBytesConfig(**quantized.NF4)}
 
     model, info = load(base, head, options)
+    quantized.compute_in(model, options["dtype"])
     info["missing_keys"] = [key for key in info["missing_keys"] if not any(name.endswith(key) for name in own_head)]
     if chat.adapter:
         grow_embeddings(model, shapes, len(chat.tokenizer))

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from dpo_cov_extras.quantized import NF4
+
 SETTINGS = "beta", "lam", "eta", "omega", "lr_schedule", "epochs", "batch_size", "max_length", "seed"
 ONLINE_SETTINGS = "judge", "iterations", "temperature", "offline_fraction"
 
@@ -11,7 +13,7 @@ def write(folder: Path, run: Any) -> None:
     """`run` is a script's Run. A card is meant for sharing, so a local path is given by its last part alone."""
     from huggingface_hub import ModelCardData
 
-    flags, model, data, last = run.record, run.policy.model, run.data, run.lines[-1] if run.lines else {}
+    flags, data, last = run.record, run.data, run.lines[-1] if run.lines else {}
     is_adapter, base = (folder / "adapter_config.json").exists(), data.chat.base
     header = ModelCardData(
         base_model=None if Path(base).exists() else base,
@@ -21,7 +23,7 @@ def write(folder: Path, run: Any) -> None:
     )
     rows = {"start and reference": shown(flags["model"]), "data": shown(flags["dataset"]), "steps": run.policy.step}
     rows["trained"] = "an adapter" if is_adapter else "every weight"
-    rows["lr"] = flags["lr"] or "the default"
+    rows["lr"] = flags["lr"] or max((line["lr"] for line in run.lines if "lr" in line), default="the default")
     rows |= {name: shown(flags[name]) for name in SETTINGS + ONLINE_SETTINGS if flags.get(name) is not None}
     rows |= {name: flags[name] for name in ("flip_rate", "load_in_4bit") if flags[name]}
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items())
@@ -30,11 +32,6 @@ def write(folder: Path, run: Any) -> None:
     if "eval/loss" in last:
         figures = f"Preference accuracy {run.accuracy()}."
         figures += f" Plain DPO loss {last['eval/dpo_loss']:.3f}." if "eval/dpo_loss" in last else ""
-    kind = type(model.get_base_model() if is_adapter else model).__name__
-    load = f'{kind}.from_pretrained("THIS_FOLDER")'
-    if is_adapter:
-        load = f'PeftModel.from_pretrained({kind}.from_pretrained("{shown(base)}"), "THIS_FOLDER")'
-    imports = ("from peft import PeftModel\n" if is_adapter else "") + f"from transformers import AutoTokenizer, {kind}"
     card = f"""---
 {header.to_yaml()}
 ---
@@ -55,13 +52,28 @@ against verbosity. See Chen, Li, Yu and Huang, [arXiv 2510.05526](https://arxiv.
 ## Use
 
 ```python
-{imports}
-
-tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")
-model = {load}
+{loading_code(run.policy.model, data.chat, is_adapter)}
 ```
 """
     (folder / "README.md").write_text(card, "utf-8")
+
+
+def loading_code(model: Any, chat: Any, is_adapter: bool) -> str:
+    """An adapter that was trained on 4-bit weights is loaded on the same ones."""
+    kind = type(model.get_base_model() if is_adapter else model).__name__.removeprefix("FSDP")
+    lines = ["from peft import PeftModel"] if is_adapter else []
+    lines += [f"from transformers import AutoTokenizer, {'BitsAndBytesConfig, ' if chat.four_bit else ''}{kind}", ""]
+    lines.append('tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")')
+    source = f'"{shown(chat.base) if is_adapter else "THIS_FOLDER"}"'
+    if chat.four_bit:
+        dtype = str(chat.dtype).removeprefix("torch.")
+        settings = NF4 | {"bnb_4bit_compute_dtype": dtype}
+        lines += ["nf4 = BitsAndBytesConfig(", *(f"    {name}={value!r}," for name, value in settings.items()), ")"]
+        source += f', dtype="{dtype}", quantization_config=nf4'
+    lines.append(f"model = {kind}.from_pretrained({source})")
+    if is_adapter:
+        lines.append('model = PeftModel.from_pretrained(model, "THIS_FOLDER")')
+    return "\n".join(lines)
 
 
 def shown(value: Any) -> str:

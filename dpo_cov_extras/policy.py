@@ -1,29 +1,69 @@
-"""More speed and less memory for a script's Policy, learning-rate schedules, and fp16's loss scale."""
+"""More speed and less memory for a script's Policy, shards, learning-rate schedules, and fp16's loss scale."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from dpo_cov_extras import Extension
+from dpo_cov_extras import Extension, fail, quantized
 
 
 class Policy(Extension):
     logps_of: Any
+    weights: list[Any]
+
+    def __init__(self, args: Any, chat: Any) -> None:
+        if chat.stored_method and (args.shard or not args.lora_rank):
+            flag = "--shard" if args.shard else "--lora-rank 0"
+            fail(f"{chat.base} is quantized by {chat.stored_method}, and {flag} needs its unquantized model")
+        super().__init__(args, chat)
 
     def prepare(self, chat: Any, checkpointing: bool) -> str:
         from dpo_cov_extras import memory, packed  # they import peft, which takes seconds
 
+        if chat.stored_method:
+            quantized.require_gradients(self.model, chat)
+        if self.args.shard:
+            self.shard(chat.dtype)
         limit = min(self.args.max_length, chat.context)
         self.logps_of, path = packed.fast_logps(self.model, self.logps_of, chat.dtype, limit)
-        budget, is_tight = memory.plan(self.model, chat.dtype, limit)
+        budget, is_tight = memory.plan(self.model, chat.dtype, getattr(chat, "longest", limit))
         self.pack_tokens = self.args.pack_tokens or budget
+        if self.args.shard and self.logps_of is not packed.packed_logps:
+            self.pack_tokens = 1  # here the layers run for each pair, and all processes must run them equally often
         super().prepare(chat, checkpointing or is_tight)
         self.loss_scale = 2.0**14 if chat.dtype == torch.float16 else 1.0
         self.passes: list[tuple[list[Any], Tensor]] = []  # this step's packs, each with d loss / d logp
+        if self.args.shard:
+            return f"{dist.get_world_size()} shards, {path}"
+        if chat.four_bit or chat.stored_method:
+            return f"frozen weights {'in 4 bits' if chat.four_bit else f'quantized by {chat.stored_method}'}, {path}"
         return path
+
+    def shard(self, dtype: torch.dtype) -> None:
+        from dpo_cov_extras import sharding
+
+        self.weights.clear()  # so that each is freed as its shard takes its place
+        # Left to autocast, every trained weight would keep a whole 16-bit copy until the backward pass.
+        sharding.shard(self.model, self.device, gather_in=None if self.args.lora_rank else dtype)
+        self.weights += [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    def my_packs(self, batch: list[Any]) -> list[list[int]]:
+        """Shards make each pass together, so a process with fewer packs first makes up the number with idle ones."""
+        packs = super().my_packs(batch)
+        if self.args.shard:
+            most = torch.tensor(len(packs), device=self.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+            stub = replace(batch[0], **{key: getattr(batch[0], key)[:2] for key in ("prompt", "chosen", "rejected")})
+            for _ in range(int(most) - len(packs)):
+                logp = self.logps([stub])
+                if logp.requires_grad:
+                    logp.backward(torch.zeros_like(logp))
+        return packs
 
     def learning_rate(self, step: int, steps: int) -> float:
         peak, warm_up = super().learning_rate(step, steps), steps // 10
@@ -47,13 +87,14 @@ class Policy(Extension):
 
     def sum_over_processes(self, logp: Tensor) -> None:
         """If the scaled gradient overflowed, halve the scale and work it out again, so that no batch is lost."""
-        super().sum_over_processes(logp)
+        add_up = dist.all_reduce if self.args.shard else super().sum_over_processes  # FSDP has summed its gradients
+        add_up(logp)
         passes, self.passes = self.passes, []
         while self.loss_scale > 1 and not torch.nn.utils.get_total_norm([w.grad for w in self.weights]).isfinite():
             self.loss_scale /= 2
             self.optimizer.zero_grad(set_to_none=False)
             for pairs, gradient in passes:
                 super().logps(pairs).backward(gradient * self.loss_scale)
-            super().sum_over_processes(torch.zeros_like(logp))
+            add_up(torch.zeros_like(logp))
         for weight in self.weights if self.loss_scale > 1 else ():
             weight.grad /= self.loss_scale

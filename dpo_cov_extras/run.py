@@ -1,8 +1,9 @@
-"""More care for a script's Run: clean stops, runs of earlier formats, fuller reports and a model card."""
+"""More care for a script's Run: clean stops, runs of earlier formats, shards, fuller reports and a model card."""
 
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
 import signal
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.serialization import config as serialization
 
 from dpo_cov_extras import Extension, fail, format_1, is_main, model_card, report, say
 
@@ -27,6 +29,10 @@ class Run(Extension):
             fail("--load-in-4bit needs a --lora-rank above 0")
         if args.shard and hasattr(args, "iterations"):
             fail("--shard is for offline_dpo_cov.py: sampling needs the whole model in each process")
+        if args.shard and args.load_in_4bit:
+            fail("--shard cannot divide the weights of --load-in-4bit: choose one of the two")
+        if args.shard and int(os.environ.get("WORLD_SIZE", 1)) < 2:
+            fail(f"--shard needs two or more processes: torchrun --nproc-per-node 2 {script}.py --shard ...")
         super().__init__(args, script)
         self.is_training = self.must_stop = False
 
@@ -63,8 +69,20 @@ class Run(Extension):
         if isinstance(error, OSError):
             fail(f"{error}. Once that is mended, {again}")
         if is_out_of_memory(error):
-            anew = "--load-in-4bit, a shorter --max-length, or --shard over more devices"
-            fail(f"out of memory. Add --gradient-checkpointing --pack-tokens 1 and {again}; or begin anew with {anew}")
+            add, anew = "--gradient-checkpointing --pack-tokens 1", "--load-in-4bit or a shorter --max-length"
+            add += "" if hasattr(self.args, "iterations") else ", or --shard over more devices,"
+            fail(f"out of memory. Add {add} and {again}; or begin anew with {anew}")
+
+    def start(self, policy: Any, *args: Any, **options: Any) -> None:
+        settings: Any = serialization
+        with settings.patch("load.mmap", self.args.shard):  # a shard reads only its own rows of the checkpoint
+            super().start(policy, *args, **options)
+        if dist.is_initialized():
+            mine = [policy.step, sum(bool(pair.ref_logp) for pair in self.pairs)]
+            everyones = [None] * dist.get_world_size()
+            dist.all_gather_object(everyones, mine)
+            if any(other != mine for other in everyones):
+                fail(f"cannot resume {self.folder}: every node must see the same checkpoint.pt there")
 
     def require_same(self, saved: dict[str, Any]) -> None:
         if saved.get("format_version") not in (1, 2):
@@ -79,11 +97,21 @@ class Run(Extension):
             format_1.check_data(self, saved)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"loss_scale": self.policy.loss_scale}
+        """It is whole with --shard too, so that a run may go on with any number of processes."""
+        state = super().state() | {"loss_scale": self.policy.loss_scale}
+        if self.args.shard:
+            from dpo_cov_extras import sharding  # it imports peft, which takes seconds
+
+            state |= sharding.gathered({key: state[key] for key in ("weights", "optimizer")}, self.folder)
+        return state
 
     def load_state(self, state: dict[str, Any]) -> None:
         if self.saved["format_version"] == 1:
             format_1.check_reference(self, state)
+        if self.args.shard:
+            from dpo_cov_extras import sharding
+
+            state = sharding.divided(state, self.policy.weights)
         super().load_state(state)
         self.policy.loss_scale = state.get("loss_scale", self.policy.loss_scale)
 
@@ -116,6 +144,10 @@ class Run(Extension):
     def save_model(self, name: str) -> None:
         self.between_batches(save=False)
         self.is_training, is_new = False, not (self.folder / name).exists()
+        if self.args.shard:
+            from dpo_cov_extras import sharding
+
+            sharding.ready_to_save(self.policy.model, self.folder)
         super().save_model(name)
         if is_new and is_main():
             model_card.write(self.folder / name, self)

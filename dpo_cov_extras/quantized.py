@@ -1,0 +1,45 @@
+"""Frozen weights in few bits: those of --load-in-4bit, and of checkpoints that are quantized already."""
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from dpo_cov_extras import fail
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}  # as in QLoRA
+
+
+def stored_method(config: Any) -> str | None:
+    """How the checkpoint itself is quantized, if it is."""
+    for part in config, config.get_text_config():
+        if stored := getattr(part, "quantization_config", None):
+            return stored.get("quant_method", "bitsandbytes")  # its first checkpoints did not say
+    return None
+
+
+def require_bitsandbytes(what: str) -> None:
+    if not importlib.util.find_spec("bitsandbytes"):
+        fail(f"{what} needs bitsandbytes: pip install bitsandbytes")
+
+
+def compute_in(model: Any, dtype: torch.dtype) -> None:
+    """Make bitsandbytes' 4-bit layers follow --dtype, whatever dtype their checkpoint names."""
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":
+            layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+            layer.support_avx512bf16_for_cpu = False  # in eval mode it would switch to a bf16 kernel with no gradient
+
+
+def require_gradients(model: Any, chat: Any) -> None:
+    """A kernel made for inference drops the gradient in silence, and the residual stream would hide that."""
+    adapted = [layer for layer in model.modules() if getattr(layer, "lora_A", None)]
+    kinds = {type(layer.base_layer): layer for layer in adapted}
+    quantizer = getattr(model, "hf_quantizer", None)
+    has_gradients = quantizer is None or quantizer.is_trainable
+    for layer in kinds.values() if has_gradients else ():
+        x = torch.ones(1, 2, layer.in_features, dtype=chat.dtype, device=chat.device, requires_grad=True)
+        has_gradients = has_gradients and layer.base_layer(x).requires_grad
+    if not has_gradients:
+        advice = "give its unquantized model, with --load-in-4bit to save memory"
+        fail(f"{chat.base} is quantized by {chat.stored_method}, which passes no gradient here: {advice}")
