@@ -18,6 +18,12 @@ class Writer(Extension):
         kernels.speed_up(model, chat.dtype)
         self.budget = memory.sampling_tokens(model)
 
+    def generate_batch(self, jobs: list[Any]) -> list[Any]:
+        from dpo_cov_extras import kernels
+
+        with kernels.decoding(self.model, self.chat.dtype):
+            return list(super().generate_batch(jobs))  # no yield: the caller must never meet the rounded adapters
+
     def decode(self, prompt: list[int], reply: list[int]) -> str:
         """Reasoning stands between <think> and </think>, however the model marks it."""
         text = self.chat.tokenizer.decode(reply)
