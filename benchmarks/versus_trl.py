@@ -7,21 +7,32 @@ Each run is a fresh process, timed from loading the weights to the last step, wi
     python -m benchmarks.versus_trl --dataset pairs.jsonl
 """
 
-import json
 import multiprocessing
 import resource
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from statistics import median
 from typing import Any, Literal
+from unittest.mock import patch
 
+import datasets
+import peft
+import psutil
 import torch
+import transformers as hf
+import trl
 import tyro
 
 import offline_dpo_cov as dpo
+
+Steps = list[tuple[float, float]]  # each step's loss, and the clock when it ended
+Trainer = Callable[[dpo.Args, dpo.Chat, list[dpo.Pair]], Steps]
 
 
 @dataclass
@@ -32,20 +43,24 @@ class Args:
     """a hub id or a folder"""
     skip: int = 0
     """pairs to pass over, so as to measure on rows that nothing was tuned on"""
-    pairs: int = 8
+    pairs: int = 16
     """pairs to train on, a multiple of the batch size"""
-    batch_size: int = 8
+    batch_size: int = 4
     """pairs per optimizer step"""
     epochs: int = 2
     """passes over the pairs"""
+    max_length: int = 1024
+    """most tokens in a prompt plus one reply"""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """as in offline_dpo_cov.py"""
     repeats: int = 3
-    """paired runs of this project and tuned TRL"""
-    default_repeats: int = 1
-    """how many of those rounds also run TRL with its defaults, which is slow"""
+    """rounds, in each of which every trainer runs once"""
     trl_batches: tuple[int, ...] = (1,)
-    """per-device batch sizes to try for tuned TRL in the first round; the fastest goes on"""
+    """tuned TRL's pairs per forward pass; each size is a trainer of its own"""
+    trl_defaults: bool = False
+    """also run TRL with its defaults, which is slow"""
+    without_onednn: bool = False
+    """also run this project with fp32 products left to torch's default library, as TRL's are"""
 
 
 def start_adapter(model: Any) -> None:
@@ -55,114 +70,123 @@ def start_adapter(model: Any) -> None:
             weight.data.copy_(torch.randn(weight.shape, generator=rng) / (3 * weight.shape[1]) ** 0.5)
 
 
-def train_ours(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], folder: Path) -> list[float]:
-    policy = dpo.Policy(args, chat)
+def train_ours(args: dpo.Args, chat: Any, pairs: list[dpo.Pair]) -> Steps:
+    chat.longest = max(len(pair.prompt) + max(len(pair.chosen), len(pair.rejected)) for pair in pairs)
+    policy, batches = dpo.Policy(args, chat), dpo.chunks(pairs, args.batch_size)
     start_adapter(policy.model)
-    trainer, batches = dpo.Trainer(policy, args, folder, {}), list(dpo.chunks(pairs, args.batch_size)) * args.epochs
-    trainer.score_reference(batches)
-    trainer.train(batches, [])
-    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    for batch in batches:
+        for pair, logp in zip(batch, policy.score(batch).tolist()):
+            pair.ref_logp = logp
+    step = partial(dpo.train_step, policy, lr=policy.learning_rate(0, 1), args=args)
+    return [(step(batch)["loss"], time.perf_counter()) for batch in batches * args.epochs]
 
 
-def train_trl(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], folder: Path, tuned_batch: int) -> list[float]:
-    import datasets
-    import peft
-    import transformers as hf
-    import trl
+def train_without_onednn(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair]) -> Steps:
+    with patch.object(torch.backends.mkldnn, "is_available", lambda: False):
+        return train_ours(args, chat, pairs)
 
-    class Pretokenized(trl.DPOTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-            return dataset
 
-    device, dtype = dpo.pick_device(args.dtype)
+class Pretokenized(trl.DPOTrainer):
+    steps: Steps
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+    def log(self, logs: dict[str, float], *_: Any) -> None:  # type: ignore[override]
+        if "loss" in logs:
+            self.steps.append((logs["loss"], time.perf_counter()))
+
+
+def train_trl(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], *, tuned_batch: int = 0, **more: Any) -> Steps:
+    """TRL with its defaults, or tuned: the reference scored once, no checkpointing and no needless padding."""
+    on_cpu = chat.device.type == "cpu"
     options: dict[str, Any] = {"per_device_train_batch_size": tuned_batch or args.batch_size}
     if tuned_batch:
         options |= {"gradient_accumulation_steps": args.batch_size // tuned_batch}
         options |= {"precompute_ref_log_probs": True, "gradient_checkpointing": False}
+        options |= {"pad_to_multiple_of": None} if on_cpu else {}  # on a GPU its padding pays
     options |= {"beta": args.beta, "learning_rate": args.lr, "lr_scheduler_type": "constant", "max_length": None}
     options |= {"num_train_epochs": args.epochs, "train_sampling_strategy": "sequential", "logging_steps": 1}
-    options |= {"bf16": dtype == torch.bfloat16, "use_cpu": device.type == "cpu", "save_strategy": "no"}
-    rows = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), map(list, (p.prompt, *p.replies)))) for p in pairs]
+    options |= {"bf16": chat.dtype == torch.bfloat16, "fp16": chat.dtype == torch.float16, "use_cpu": on_cpu}
+    options |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    rows = [{f"{key}_ids": list(getattr(pair, key)) for key in ("prompt", "chosen", "rejected")} for pair in pairs]
     rank = args.lora_rank
-    trainer = Pretokenized(
-        hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype),
-        args=trl.DPOConfig(output_dir=str(folder), report_to="none", **options),
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=chat.tokenizer,
-        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear"),
-    )
-    start_adapter(trainer.model)
-    trainer.train()
-    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    with tempfile.TemporaryDirectory() as folder:
+        config = trl.DPOConfig(output_dir=folder, **options | more)
+        config._n_gpu = min(config.n_gpu, 1)  # one card, as for us
+        trainer = Pretokenized(
+            hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype, device_map={"": chat.device}),
+            args=config,
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=chat.tokenizer,
+            peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear"),
+        )
+        trainer.steps = []
+        start_adapter(trainer.model)
+        trainer.train()
+    return trainer.steps
 
 
-def measure(args: dpo.Args, pairs: list[dpo.Pair], trl_batch: int | None) -> dict[str, Any]:
-    """One run: ours if `trl_batch` is None, TRL's defaults if it is 0, and otherwise tuned TRL."""
-    if trl_batch is not None:
-        from trl import DPOTrainer  # noqa: F401 (imports are not timed)
-    chat = dpo.Chat(args.model)
-    with tempfile.TemporaryDirectory() as name:
-        start, task = time.perf_counter(), (args, chat, pairs, Path(name))
-        losses = train_ours(*task) if trl_batch is None else train_trl(*task, trl_batch)
-        seconds = time.perf_counter() - start
-    peak = torch.cuda.max_memory_allocated() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux
-    return {"seconds": seconds, "gb": peak / 1e9, "losses": losses}
+def plain_dpo(**flags: Any) -> dpo.Args:
+    return dpo.Args(lam=1, eta=0, omega=0, lr=1e-4, **flags)
 
 
-def floor_seconds(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair]) -> float:
-    """The time that the base model's weight products alone would take at this machine's best measured matrix rate."""
-    import transformers as hf
+def read_pairs(args: dpo.Args, skip: int, count: int) -> list[dpo.Pair]:
+    data = dpo.Data(args, dpo.Chat(args.model, args))
+    pairs = list(islice(data.tokenize(data.read()), skip, skip + count))
+    dpo.require(len(pairs) == count and count % args.batch_size == 0, f"{count} pairs must be there, in whole batches")
+    return pairs
 
-    device, dtype = dpo.pick_device(args.dtype)
-    n, times = 2048 if device.type == "cpu" else 8192, []
-    x = torch.randn(n, n, device=device, dtype=dtype)
-    for attempt in range(20):
-        start = time.perf_counter()
-        (dpo.matmul(x, x) if attempt % 2 else x @ x)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(chat.config)
-    head, body = model.get_output_embeddings().weight.numel(), model.base_model.num_parameters(exclude_embeddings=True)
-    products = sum(body * sum(pair.lengths) + head * sum(pair.lengths[1:]) for pair in pairs)
-    print(f"matrix rate: {2 * n**3 / min(times) / 1e9:.0f} GFLOP/s")
-    return products * (1 + 2 * args.epochs) * min(times) / n**3  # a reference pass, then forward and backward
+
+def busy_seconds() -> float:
+    """The CPU time that all programs on this machine have used."""
+    times = psutil.cpu_times()
+    return times.user + times.system + times.nice
+
+
+def measure(train: Trainer, args: dpo.Args, pairs: list[dpo.Pair]) -> dict[str, Any]:
+    chat = dpo.Chat(args.model, args)
+    start, own, busy = time.perf_counter(), time.process_time(), busy_seconds()
+    steps = train(args, chat, pairs)
+    seconds, own, busy = time.perf_counter() - start, time.process_time() - own, busy_seconds() - busy
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    peak = torch.cuda.max_memory_allocated() or usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    result = {"seconds": seconds, "cpu": own, "kernel": usage.ru_stime, "others": max(busy - own, 0), "gb": peak / 1e9}
+    return result | {"losses": [loss for loss, _ in steps]}
+
+
+def report(runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Medians over the rounds. If other programs used much CPU time, believe only the ratio of CPU seconds."""
+    print("| trainer | seconds | CPU seconds | in the kernel | other programs' | peak GB |", end="")
+    print(" time / ours | CPU / ours | our memory / its | largest loss gap |")
+    for name, results in runs.items():
+        paired = list(zip(results, runs["this project"]))
+        cells = [f"{median(run[key] for run in results):.1f}" for key in ("seconds", "cpu", "kernel", "others", "gb")]
+        cells += [f"{median(theirs[key] / ours[key] for theirs, ours in paired):.2f}" for key in ("seconds", "cpu")]
+        cells.append(f"{median(ours['gb'] / theirs['gb'] for theirs, ours in paired):.0%}")
+        gap = max(abs(a - b) for x, y in paired for a, b in zip(x["losses"], y["losses"], strict=True))
+        print(f"| {name} | {' | '.join(cells)} | {gap:.0e} |")
 
 
 def main(args: Args) -> None:
-    shared = {name: getattr(args, name) for name in ("model", "dataset", "batch_size", "epochs", "dtype")}
-    flags = dpo.Args(lam=1, eta=0, omega=0, lr=1e-4, **shared)
-    chat, source = dpo.Chat(args.model), dpo.Source(replace(flags, max_samples=args.skip + 2 * args.pairs))
-    pairs = source.tokenize(source, chat)[args.skip :][: args.pairs]
-    dpo.require(pairs and len(pairs) % args.batch_size == 0, "the pairs must fill whole batches")
-    floor = floor_seconds(flags, chat, pairs)
+    shared = "model", "dataset", "batch_size", "epochs", "max_length", "dtype"
+    flags = plain_dpo(**{name: getattr(args, name) for name in shared})
+    pairs = read_pairs(flags, args.skip, args.pairs)
+    trainers: dict[str, Trainer] = {"this project": train_ours}
+    trainers |= {f"TRL tuned, {size} at a time": partial(train_trl, tuned_batch=size) for size in args.trl_batches}
+    if args.without_onednn:
+        trainers["this project without oneDNN"] = train_without_onednn
+    if args.trl_defaults:
+        trainers["TRL defaults"] = train_trl
 
-    def run(trl_batch: int | None) -> dict[str, Any]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            result = pool.submit(measure, flags, pairs, trl_batch).result()
-        print(f"RUN trl_batch={trl_batch} {result}", flush=True)
-        return result
-
-    runs: dict[str, list[dict[str, Any]]] = {"this project": [], "TRL tuned": [], "TRL defaults": []}
-    candidates = list(args.trl_batches)
-    for repeat in range(args.repeats):
-        runs["this project"].append(run(None))
-        best, result = min(((batch, run(batch)) for batch in candidates), key=lambda entry: entry[1]["seconds"])
-        runs["TRL tuned"].append(result)
-        candidates = [best]
-        if repeat < args.default_repeats:
-            runs["TRL defaults"].append(run(0))
-
-    print(
-        f"\n{len(pairs)} pairs, {sum(sum(pair.lengths) for pair in pairs)} tokens; tuned TRL at batch {candidates[0]}"
-    )
-    print("| trainer | runs | seconds | pairs/s | peak GB | share of matrix rate | time / ours | largest loss gap |")
-    for name, results in runs.items():
-        if paired := list(zip(results, runs["this project"])):
-            seconds, gb = (median(result[key] for result in results) for key in ("seconds", "gb"))
-            ratio = median(theirs["seconds"] / ours["seconds"] for theirs, ours in paired)
-            gap = max(abs(a - b) for x, y in paired for a, b in zip(x["losses"], y["losses"], strict=True))
-            speed = f"{seconds:.1f} | {args.epochs * len(pairs) / seconds:.2f}"
-            print(f"| {name} | {len(results)} | {speed} | {gb:.1f} | {floor / seconds:.0%} | {ratio:.2f} | {gap:.0e} |")
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in trainers}
+    for _ in range(args.repeats):
+        for name, train in trainers.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                runs[name].append(pool.submit(measure, train, flags, pairs).result())
+            print(f"{name}: {runs[name][-1]}", flush=True)
+    print(f"\n{len(pairs)} pairs, {sum(map(dpo.tokens, pairs))} tokens, {torch.get_num_threads()} threads")
+    report(runs)
 
 
 if __name__ == "__main__":

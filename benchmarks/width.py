@@ -1,6 +1,8 @@
 """Time everything around training: start-up, reading data, sampling, judging and scoring.
 
-python -m benchmarks.width --dataset pairs.jsonl
+The plain loops get the same faster layers as ours, so a ratio shows the batching and not the matrix kernels.
+
+    python -m benchmarks.width --dataset pairs.jsonl
 """
 
 import json
@@ -20,23 +22,18 @@ import torch
 import tyro
 
 import online_dpo_cov as dpo
+from dpo_cov_extras.files import read_rows
 
 
 @dataclass
 class Args:
     dataset: str
     """any preference data that the trainers read; its rows are repeated to reach each size"""
-    parts: tuple[Literal["start", "read", "sample", "judge", "score"], ...] = (
-        "start",
-        "read",
-        "sample",
-        "judge",
-        "score",
-    )
-    """what to time"""
+    parts: tuple[Literal["start", "read", "sample", "judge", "score"], ...] = ()
+    """what to time; by default everything"""
     model: str = dpo.Args.model
     """a chat model"""
-    sizes: tuple[int, ...] = (6_000, 60_000, 600_000)
+    sizes: tuple[int, ...] = (6_000, 60_000)
     """numbers of pairs to read"""
     prompts: int = 32
     """prompts to sample from, and twice the number of pairs to judge"""
@@ -60,9 +57,8 @@ def command(*words: Any, until: str | None = None) -> str:
     if any(until and until in line for line in process.stdout or []):
         process.kill()
     _, status, usage = os.wait4(process.pid, 0)
-    return (
-        f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB, exit {os.waitstatus_to_exitcode(status)}"
-    )
+    seconds, code = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+    return f"{seconds:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB, exit {code}"
 
 
 def start(args: Args, folder: Path) -> None:
@@ -71,48 +67,12 @@ def start(args: Args, folder: Path) -> None:
 
 
 def read(args: Args, folder: Path) -> None:
-    lines = [json.dumps(row) + "\n" for row in dpo.read_rows(args.dataset, "train")]
+    lines = [json.dumps(row) + "\n" for row in read_rows(args.dataset)]
     for size in args.sizes:
         with open(folder / "pairs.jsonl", "w") as file:
             file.writelines(islice(cycle(lines), size))
         flags = "--model", args.model, "--dataset", folder / "pairs.jsonl", "--output-dir", folder / f"run_{size}"
         print(f"read and tokenize {size} pairs:", command("offline_dpo_cov.py", *flags, until=" pairs"))
-
-
-def both_models(args: Args) -> tuple[dpo.Chat, Any, Any, list[dpo.Example]]:
-    chat, (device, dtype) = dpo.Chat(args.model), dpo.pick_device("auto")
-    plain, ours = (dpo.load_model(args.model, chat, device, dtype) for _ in range(2))
-    examples = list(islice(dpo.Source(dpo.Args(dataset=args.dataset)), args.prompts))
-    return chat, plain, dpo.speed_up(ours, dtype), examples
-
-
-def plain_generate(model: Any, chat: dpo.Chat, chats: list[dpo.Messages], **options: Any) -> None:
-    """The loop that most people write: 16 prompts at a time, in the file's order."""
-    for batch in dpo.chunks(chats, 16):
-        texts = [chat.render(messages) for messages in batch]
-        inputs = chat.tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
-        model.generate(**inputs.to(model.device), **options)
-
-
-def sample(args: Args, folder: Path) -> None:
-    chat, plain, model, examples = both_models(args)
-    prompts, most = [example.prompt for example in examples], args.max_new_tokens
-    jobs = [(ids, most, str(i)) for i, ids in enumerate(chat.encode(list(map(chat.render, prompts))))]
-    ours, replies = timed(lambda: list(dpo.generate(model, chat, jobs, 1.0)))
-    torch.manual_seed(0)
-    theirs, _ = timed(lambda: plain_generate(plain, chat, prompts, do_sample=True, top_k=0, max_new_tokens=most))
-    tokens = sum(len(reply["ids"]) for _, reply in replies)
-    print(f"{len(jobs)} replies, {tokens} tokens: {ours:.1f} s; plain generate {theirs:.1f} s, {theirs / ours:.1f}x")
-
-
-def judge(args: Args, folder: Path) -> None:
-    chat, plain, model, examples = both_models(args)
-    pairs = [(dpo.flatten(e.prompt), *e.replies[:2]) for e in examples[: args.prompts // 2] if len(e.replies) == 2]
-    jobs = [job for prompt, a, b in pairs for job in ((prompt, a, b), (prompt, b, a))]
-    ours, _ = timed(lambda: list(dpo.ask_chat_model(model, chat, chat.context, dpo.JUDGE_PROMPT, jobs)))
-    questions = [dpo.fill(dpo.JUDGE_PROMPT, *job) for job in jobs]
-    theirs, _ = timed(lambda: plain_generate(plain, chat, questions, do_sample=False, max_new_tokens=1))
-    print(f"judge {len(pairs)} pairs in both orders: {ours:.1f} s; plain generate {theirs:.1f} s, {theirs / ours:.1f}x")
 
 
 def score(args: Args, folder: Path) -> None:
@@ -121,16 +81,58 @@ def score(args: Args, folder: Path) -> None:
     header = "index,std_delta_len,instruction_difficulty,preference"
     np.savetxt(folder / "gamed.csv", table, delimiter=",", header=header, comments="")
     table = np.column_stack([np.arange(805), 1 + rng.random(805) ** 4, rng.integers(100, 3000, (805, 2))])
-    np.savetxt(folder / "a.csv", table, "%d,%f,%d,%d", header="index,preference,len_1,len_2", comments="")
+    files = [folder / f"model_{i}.csv" for i in range(20)]
+    for file in files:
+        np.savetxt(file, table, "%d,%f,%d,%d", header="index,preference,len_1,len_2", comments="")
     for count in 1, 20:
-        flags = "--annotations", *[folder / "a.csv"] * count, "--df-gamed", folder / "gamed.csv", "--output-dir", folder
+        flags = "--annotations", *files[:count], "--df-gamed", folder / "gamed.csv", "--output-dir", folder / str(count)
         print(f"score {count} x 805 annotations:", command("eval_alpaca.py", *flags))
+
+
+def plain_generate(model: Any, prompts: list[list[int]], **options: Any) -> None:
+    """The loop that most people write: 16 prompts at a time, in the file's order."""
+    for batch in dpo.chunks(prompts, 16):
+        inputs = dpo.left_padded(batch, model.device)
+        model.generate(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], **options)
+
+
+def read_examples(args: Args, count: int) -> tuple[dpo.Args, dpo.Chat, list[dpo.Example]]:
+    flags = dpo.OnlineArgs(model=args.model, dataset=args.dataset)
+    chat = dpo.Chat(args.model, flags)
+    return flags, chat, list(islice(dpo.Data(flags, chat).read(), count))
+
+
+def sample(args: Args, folder: Path) -> None:
+    _, chat, examples = read_examples(args, args.prompts)
+    writer = dpo.Writer(chat.load_model(chat.dtype), chat, 1.0)
+    prompts, most = [chat.encode(example.text) for example in examples], args.max_new_tokens
+    plain_generate(writer.model, prompts[:1], max_new_tokens=2)  # neither side pays for the first touch of the weights
+    ours, replies = timed(lambda: list(writer.generate([(ids, most, str(i)) for i, ids in enumerate(prompts)])))
+    torch.manual_seed(0)
+    theirs, _ = timed(lambda: plain_generate(writer.model, prompts, do_sample=True, top_k=0, max_new_tokens=most))
+    tokens = sum(len(reply["ids"]) for _, reply in replies)
+    print(f"{len(prompts)} replies, {tokens} tokens: {ours:.1f} s; plain generate {theirs:.1f} s, {theirs / ours:.1f}x")
+
+
+def judge(args: Args, folder: Path) -> None:
+    flags, chat, examples = read_examples(args, args.prompts // 2)
+    rater: Any = dpo.ModelJudge(args.model, flags, dpo.Cache(folder / "judgements"), None)
+    model = rater.load()
+    rater.load = lambda: model
+    rater.read_written = lambda *_: []  # time the one pass that both sides make, even if this model then rambles
+    texts = [[chat.control.sub("", reply) for reply in example.replies] for example in examples]
+    pairs = [rater.escape(example.prompt, *two) for example, two in zip(examples, texts) if len(two) == 2]
+    jobs = [job for prompt, a, b in pairs for job in ((prompt, a, b), (prompt, b, a))]
+    ours, _ = timed(lambda: list(rater.compare(jobs)))
+    questions = [chat.encode(chat.render(rater.fill(*job))) for job in jobs]
+    theirs, _ = timed(lambda: plain_generate(model, questions, do_sample=False, max_new_tokens=1))
+    print(f"judge {len(pairs)} pairs in both orders: {ours:.1f} s; plain generate {theirs:.1f} s, {theirs / ours:.1f}x")
 
 
 def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for part in start, read, sample, judge, score:
-            if part.__name__ in args.parts:
+        for part in start, read, score, sample, judge:  # the scripts first, while this process is small
+            if not args.parts or part.__name__ in args.parts:
                 part(args, Path(folder))
 
 

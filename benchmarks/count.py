@@ -1,0 +1,159 @@
+"""Count what a GPU would hold and do, without one: the fast path runs on tensors that have a shape and no data.
+
+    python -m benchmarks.count
+
+Memory is the peak of live tensors in a bf16 training step on the worst pair that the default --max-length admits. It
+leaves out what only a real card shows: CUDA's context, the kernels' workspaces and the allocator's gaps.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import peft
+import torch
+import transformers as hf
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers.initialization import no_init_weights
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from benchmarks.shapes import config_of
+from dpo_cov_extras import attention, kernels, memory, packed
+
+GIB = 2**30
+NF4_BYTES = 0.5 + 4 / 64  # for each weight: 4 bits, and an fp32 scale for every 64
+CASES = [
+    (8, "SmolLM2-135M", "LoRA"),
+    (8, "Llama-3.2-1B", "LoRA"),
+    (16, "Llama-3.2-3B", "LoRA"),
+    (16, "Llama-3-8B", "4-bit"),
+    (16, "Gemma-2-9B", "4-bit"),
+    (24, "Llama-3-8B", "LoRA"),
+    (24, "Gemma-2-9B", "LoRA"),
+    (40, "Llama-3.2-1B", "full"),
+    (80, "Llama-3-8B", "LoRA"),
+    (80, "Gemma-2-9B", "LoRA"),
+]
+autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+
+
+class Counter(TorchDispatchMode):
+    """Counts the operations that make or change data, each about one kernel on a GPU, and the peak of new bytes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations = self.live = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = operation(*args, **kwargs or {})
+        new = storages(out) - storages((args, kwargs))
+        self.operations += bool(new) or operation._schema.is_mutable
+        for storage in new:
+            self.change(storage.nbytes())
+            weakref.finalize(storage, self.change, -storage.nbytes())
+        return out
+
+    def change(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def storages(tree: Any) -> set[Any]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+
+class UnknownLinear(torch.nn.Linear):
+    """Stands for a 4-bit layer, over which LoRA also keeps peft's own forward pass."""
+
+
+@contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    with FakeTensorMode(allow_non_fake_inputs=True), patch.object(attention, "device_kind", lambda _: "cuda"):
+        yield
+
+
+def empty_model(name: str, weights: str) -> Any:
+    """A model as the trainers set it up. `weights` is 'LoRA', '4-bit', 'full', or 'frozen' for no adapter."""
+    dtype = torch.float32 if weights == "full" else torch.bfloat16
+    own = {"attn_implementation": "eager"} if "Gemma-2" in name else {}
+    with no_init_weights():
+        model = hf.AutoModelForCausalLM.from_config(config_of(name), dtype=dtype, **own)
+    model.tie_weights()
+    for layer in model.base_model.modules():
+        if weights == "4-bit" and type(layer) is torch.nn.Linear:
+            layer.__class__ = UnknownLinear
+    if weights in ("LoRA", "4-bit"):
+        with patch.object(torch.nn.Module, "_apply", lambda self, *_: self):  # a fake weight cannot be moved
+            model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    return model.eval()
+
+
+def training_step(model: Any, shapes: list[tuple[int, int, int]], checkpointing: bool) -> Counter:
+    packed.prepare(model, torch.bfloat16)
+    for layer in model.modules():
+        if checkpointing and isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+    with Counter() as counter:
+        with autocast():
+            logps = packed.packed_logps(model, [packed.Probe(*([0] * n for n in shape)) for shape in shapes])
+        logps.sum().backward()
+    return counter
+
+
+def memory_row(name: str, weights: str, card: int, limit: int = 2048) -> tuple[float, float, int, bool, float]:
+    """GiB of weights and of optimizer state, the plan for a card of this many GiB, and the step's peak GiB."""
+    model = empty_model(name, weights)
+    kernels.speed_up(model, torch.bfloat16)
+    quantized = sum(layer.weight.numel() for layer in model.modules() if type(layer) is UnknownLinear)
+    held, state = memory.weight_bytes(model) - (2 - NF4_BYTES) * quantized, memory.training_bytes(model)
+    usable = (card - 1.5) * GIB  # a card shows less than its name says, and CUDA's context takes a part
+    with patch.multiple(memory, capacity=lambda _: (usable, usable - held), weight_bytes=lambda _: held):
+        tokens, checkpointing = memory.plan(model, torch.bfloat16, limit)
+    peak = max(
+        training_step(empty_model(name, weights), shapes, checkpointing).peak
+        for shapes in ([(1, limit - 1, limit - 1)], [(limit - 2, 1, 1)] * (max(tokens // limit, 1)))
+    )
+    return held / GIB, state / GIB, tokens, checkpointing, peak / GIB
+
+
+def decoding_operations(model: Any) -> int:
+    with torch.no_grad():
+        out = model(input_ids=torch.zeros(8, 16, dtype=torch.long), use_cache=True)
+        cache = {name: value for name, value in out.items() if isinstance(value, hf.Cache)}  # its name varies
+        with Counter() as counter:
+            model(input_ids=torch.zeros(8, 1, dtype=torch.long), **cache)
+    return counter.operations
+
+
+def main() -> None:
+    print("| card | model | weights | weights GiB | state GiB | pack | checkpointing | step GiB | total GiB |")
+    for card, name, weights in CASES:
+        held, state, tokens, checkpointing, peak = memory_row(name, weights, card)
+        figures = f"{held:.1f} | {state:.1f} | {tokens} | {checkpointing} | {peak:.1f} | {held + state + peak:.1f}"
+        print(f"| {card} | {name} | {weights} | {figures} |", flush=True)
+
+    for pairs in (1, 8, 32):
+        n = 1024 // pairs
+        shapes = [(n, 2 * n * (i + 1) // pairs, 3 * n // 2) for i in range(pairs)]
+        counter = training_step(empty_model("Llama-3-8B", "LoRA"), shapes, checkpointing=False)
+        print(f"Llama-3-8B, forward and backward on a pack of {pairs}: {counter.operations} operations")
+
+    print("a decoded token with no adapter:", decoding_operations(empty_model("Llama-3-8B", "frozen")))
+    model = empty_model("Llama-3-8B", "LoRA")
+    print("with peft's LoRA:", decoding_operations(model))
+    kernels.speed_up(model, torch.bfloat16)
+    with kernels.decoding(model, torch.bfloat16):
+        print("with ours:", decoding_operations(model))
+
+
+if __name__ == "__main__":
+    with as_on_a_gpu():
+        main()

@@ -1,0 +1,63 @@
+from importlib import util
+
+import pytest
+import torch
+
+import offline_dpo_cov
+from benchmarks import count, gpu
+from dpo_cov_extras import packed
+
+
+@pytest.fixture
+def checks(tmp_path):
+    gpu.write_model("tiny", tmp_path / "tiny")
+    gpu.write_pairs(tmp_path / "pairs.jsonl", 8, 32)
+    return gpu.Checks(tmp_path / "tiny", tmp_path / "pairs.jsonl")
+
+
+@pytest.mark.gpu
+def test_the_whole_command_passes_at_a_tiny_size(capsys):
+    gpu.main(gpu.Args(models=("tiny",), pairs=8, length=32))
+    table = capsys.readouterr().out
+    assert table.count("| ok: ") == (6 if util.find_spec("bitsandbytes") else 5)
+    rates = [line.split("|")[4].strip() for line in table.splitlines() if line.startswith("| tiny |")]
+    assert len(rates) == 9 and sum(map(str.isdigit, rates)) >= (6 if util.find_spec("trl") else 2)
+
+
+def test_a_wrong_gradient_fails_its_check(checks, monkeypatch):
+    right = packed.reply_logps
+
+    def wrong(*inputs):
+        logps = right(*inputs)
+        return 1.2 * logps - 0.2 * logps.detach()
+
+    monkeypatch.setattr(packed, "reply_logps", wrong)
+    passed, found = checks.fast_path()
+    assert not passed and "norm by 2.0e-01" in found
+
+
+def test_a_resume_that_forgets_the_optimizer_fails_its_check(checks, monkeypatch):
+    monkeypatch.setattr(torch.optim.AdamW, "load_state_dict", lambda *_: None)
+    assert not checks.resuming()[0]
+
+
+def test_a_row_that_fails_or_does_not_fit_is_reported_and_stops_nothing():
+    def too_big():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    assert gpu.attempt(too_big) == (None, "not run: out of memory")
+    assert gpu.attempt(lambda: offline_dpo_cov.require(False, "broken")) == (None, "FAILED: SystemExit: error: broken")
+
+
+def test_the_counter_follows_live_bytes_and_skips_views():
+    x = torch.ones(1000)
+    with count.Counter() as counter:
+        for _ in range(3):
+            (x + 1).view(10, 100).mul_(2)
+    assert (counter.operations, counter.peak, counter.live) == (6, 4000, 0)
+
+
+def test_an_8b_model_is_counted_to_fit_24_gb_with_no_flag():
+    with count.as_on_a_gpu():
+        weights, state, _, checkpointing, step = count.memory_row("Llama-3-8B", "LoRA", 24)
+    assert checkpointing and 15 < weights < weights + state + step < 20
