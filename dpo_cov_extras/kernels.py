@@ -22,7 +22,7 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # read at its f
 def speed_up(model: Any, dtype: torch.dtype) -> None:
     """Give faster forward passes to the layers that are known here. Weights and their names are left alone."""
     on_cpu = model.device.type == "cpu"
-    if on_cpu:
+    if on_cpu and not hasattr(model, "unshard"):  # FSDP's gathered layers would scatter over such a heap
         keep_freed_memory()
     for layer in model.modules():
         if "forward" in vars(layer):  # already replaced, by us or by a library's hook
