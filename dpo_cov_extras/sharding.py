@@ -1,7 +1,9 @@
 """--shard: FSDP2 divides each weight, its gradient and its optimizer state by rows among the processes."""
 
+import ctypes
 import mmap
 import os
+import platform
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -76,6 +78,8 @@ def merge_by_rows(model: Any) -> None:
 
 def shard(model: Any, device: torch.device, gather_in: torch.dtype | None) -> None:
     """Move this process's rows to its device. A layer is whole only while it runs, in the dtype `gather_in`."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD. In the heap, gathered layers leave gaps of many models
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(gather_in, torch.float32, cast_forward_inputs=False)
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
