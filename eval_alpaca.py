@@ -487,6 +487,8 @@ def save_leaderboard(rows: Rows, folder: Path) -> None:
         ("raw", "win_rate", "win_rate", 0.14, "gray"),
         ("length-controlled", "length_controlled_winrate", "lc", -0.14, "C0"),
     )
+    unsure = dict.fromkeys(("length_controlled_winrate", "lc_low", "lc_high"), math.nan)
+    rows = [row | unsure if "," in row["lc_method"] else row for row in rows]  # an extrapolation is not drawn
     for label, value, key, shift, color in series:
         rates.hlines(y + shift, [row[f"{key}_low"] for row in rows], [row[f"{key}_high"] for row in rows], color)
         rates.plot([row[value] for row in rows], y + shift, "o", color=color, label=label)
@@ -851,7 +853,7 @@ def chunks(items: list[Any], size: int) -> list[list[Any]]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` in one step, so a kill leaves the old file or the new one."""
     scratch = path.with_name(f".partial-{path.name}")
-    with blame(f"cannot write {path}", (OSError, RuntimeError, SafetensorError)):
+    with blame(f"cannot write {path} (is the disk full?)", (OSError, RuntimeError, SafetensorError)):
         yield scratch
         for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
             with file.open("ab") as written:

@@ -292,7 +292,7 @@ def chunks(items: list[Any], size: int) -> list[list[Any]]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` in one step, so a kill leaves the old file or the new one."""
     scratch = path.with_name(f".partial-{path.name}")
-    with blame(f"cannot write {path}", (OSError, RuntimeError, SafetensorError)):
+    with blame(f"cannot write {path} (is the disk full?)", (OSError, RuntimeError, SafetensorError)):
         yield scratch
         for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
             with file.open("ab") as written:

@@ -44,7 +44,8 @@ class Endpoint:
 
         served, listed = getattr(reply, "model", None) or self.model, self.listed_models()
         address = [name, str(self.client.base_url)]
-        self.identity = [*address, served, listed.get(self.model, listed)]
+        only_model = listed if len(listed) == 1 else None  # such a server answers to any name
+        self.identity = [*address, served, listed.get(self.model, only_model)]
         # Release 0.1.0 noted no model, and took any letter among the top log-probs. Its answers still hold if the
         # name is the model's own, and the judge opens with the letter or gives no log-probs.
         is_named = served.startswith(self.model) and (not listed or self.model in listed)
