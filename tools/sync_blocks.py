@@ -8,7 +8,7 @@ OFFLINE, ONLINE, EVAL, BANDIT = "offline_dpo_cov.py", "online_dpo_cov.py", "eval
 BLOCKS = {  # block: its owner, then the holders of a copy
     "add_on": [OFFLINE, ONLINE, EVAL],
     "flags": [OFFLINE, ONLINE],
-    "loss": [OFFLINE, ONLINE, BANDIT, "examples/trl_dpo_cov.py", "README.md"],
+    "loss": [OFFLINE, ONLINE, BANDIT, "examples/trl_dpo_cov.py"],
     "step": [OFFLINE, ONLINE],
     "basics": [OFFLINE, ONLINE, EVAL],
     "training": [OFFLINE, ONLINE],
