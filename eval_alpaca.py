@@ -147,11 +147,12 @@ class Verdicts:
     length: np.ndarray
     opponent: str
 
-    def judged(self) -> set[Any]:
-        return {key for key, p in zip(self.keys, self.p) if not math.isnan(p)}
+    @property
+    def judged(self) -> frozenset:
+        return frozenset(key for key, p in zip(self.keys, self.p) if not math.isnan(p))
 
 
-def rates(model: Verdicts, among: set[Any], draws: dict[Any, np.ndarray], constants: np.ndarray | None) -> np.ndarray:
+def rates(model: Verdicts, among: frozenset, draws: dict[Any, np.ndarray], constants: np.ndarray | None) -> np.ndarray:
     """[2, draws]: the raw and the length-controlled rate on some instructions, under each draw of their weights."""
     rows = [i for i, key in enumerate(model.keys) if key in among]
     if not rows:
@@ -162,12 +163,12 @@ def rates(model: Verdicts, among: set[Any], draws: dict[Any, np.ndarray], consta
     if (p == 0.5).all() and not delta.any():
         return np.stack([raw, raw])  # the baseline against itself is 50 by definition
     gamed = np.zeros((0, 3)) if constants is None else constants[:, 1:]
-    difficulty = {} if constants is None else dict(constants[:, [0, 2]])
-    controlled = length_controlled(p, delta, np.array([difficulty.get(model.keys[i], 0) for i in rows]), gamed, weights)
-    return np.stack([raw, controlled])
+    known = {} if constants is None else dict(constants[:, [0, 2]])
+    difficulty = np.array([known.get(model.keys[i], 0) for i in rows])
+    return np.stack([raw, length_controlled(p, delta, difficulty, gamed, weights)])
 
 
-def is_lopsided(model: Verdicts, among: set[Any]) -> bool:
+def is_lopsided(model: Verdicts, among: frozenset) -> bool:
     """Whether one side is nearly always the shorter, so that a rate at equal length would be an extrapolation."""
     delta = (model.baseline_length - model.length)[[key in among for key in model.keys]]
     return min((delta >= 0).sum(), (delta <= 0).sum()) <= 0.05 * len(delta)
@@ -179,30 +180,23 @@ def score(models: list[Verdicts], constants: np.ndarray | None, seed: int) -> Ro
     keys = sorted({key for model in models for key in model.keys})
     weights = np.vstack([np.ones(len(keys)), np.random.default_rng(seed).exponential(size=(1000, len(keys)))])
     draws, first, board = dict(zip(keys, weights.T)), models[0], []
-
-    @cache
-    def rates_of(place: int, among: frozenset[Any]) -> np.ndarray:
-        return rates(models[place], set(among), draws, constants)
-
+    rates_of = cache(lambda place, among: rates(models[place], among, draws, constants))
     for place, model in enumerate(models):
-        require(model.judged(), f"{model.name} has no preference to score")
-        common = frozenset(model.judged() & first.judged())  # a gap is measured on the same instructions
-        raw, controlled = rates_of(place, frozenset(model.judged()))
-        raw_gap, controlled_gap = rates_of(place, common) - rates_of(0, common)
+        require(model.judged, f"{model.name} has no preference to score")
+        raw, controlled = rates_of(place, model.judged)
         method = "length only" if constants is None else "official constants"
-        if is_lopsided(model, model.judged()):  # the official figure is kept, being the benchmark's own definition
-            controlled = controlled if constants is not None else controlled * math.nan
-            method += ", extrapolated" if constants is not None else ", withheld"
-        if is_lopsided(model, set(common)) or is_lopsided(first, set(common)):
-            controlled_gap = controlled_gap * math.nan
+        if is_lopsided(model, model.judged) and constants is None:
+            controlled, method = controlled * math.nan, f"{method}, withheld"
+        elif is_lopsided(model, model.judged):  # this figure is kept, being the benchmark's own definition
+            method += ", extrapolated"
+
+        common = model.judged & first.judged  # a gap is measured on the same instructions
+        raw_gap, lc_gap = rates_of(place, common) - rates_of(0, common)
+        if is_lopsided(model, common) or is_lopsided(first, common):
+            lc_gap = lc_gap * math.nan
         row = official_columns(model, raw, controlled) | {"n_failed": np.isnan(model.p).sum(), "lc_method": method}
-        row |= {"win_rate_diff": raw_gap[0], "lc_diff": controlled_gap[0]}
-        for name, rate in {
-            "win_rate": raw,
-            "lc": controlled,
-            "win_rate_diff": raw_gap,
-            "lc_diff": controlled_gap,
-        }.items():
+        row |= {"win_rate_diff": raw_gap[0], "lc_diff": lc_gap[0]}
+        for name, rate in ("win_rate", raw), ("lc", controlled), ("win_rate_diff", raw_gap), ("lc_diff", lc_gap):
             row[f"{name}_low"], row[f"{name}_high"] = np.percentile(rate[1:], [2.5, 97.5])
         board.append(row | {"n_common": len(common)})
     return board
@@ -682,15 +676,20 @@ def as_numbers(values: Any, count: int) -> list[Any]:
 def ask_reward_function(function: Any, duels: list[Duel]) -> list[Verdict]:
     """Call it as TRL's GRPO does: with chats if the row holds one, and with the row's other columns."""
     rows = [(duel, reply) for duel in duels for reply in duel.replies]
+    if not rows:  # under torchrun, a process may have no prompt
+        return []
     names = {name for duel in duels for name in duel.columns}
     inputs: dict[str, Any] = {name: [duel.columns.get(name) for duel, _ in rows] for name in names}
     is_chat = any(isinstance(value, list) for name in ("prompt", "messages") for value in inputs.pop(name, []))
     inputs["prompts"] = [duel.prompt if is_chat else duel.prompt[-1]["content"] for duel, _ in rows]
     inputs["completions"] = [[{"role": "assistant", "content": r["text"]}] if is_chat else r["text"] for _, r in rows]
     inputs |= {"completion_ids": [reply.get("ids") for _, reply in rows], "trainer_state": None}
+    inputs |= dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
     if not inspect.getfullargspec(function).varkw:
         inputs = {name: value for name, value in inputs.items() if name in inspect.signature(function).parameters}
-    result = function(**inputs) if rows else []
+    with blame("the reward function cannot be called on these rows", TypeError):
+        inspect.signature(function).bind(**inputs)
+    result = function(**inputs)
     verdicts = []
     for a, b in chunks(as_numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, len(rows)), 2):
         verdicts.append(Verdict(None) if None in (a, b) else Verdict(0.5 if a == b else float(a > b), (a, b), a == b))
@@ -759,9 +758,16 @@ class ModelJudge:
         slots = {"{prompt}": prompt, "{a}": a, "{b}": b}
         return [{"role": "user", "content": re.sub(r"\{(prompt|a|b)\}", lambda slot: slots[slot[0]], self.question)}]
 
-    def shorten(self, room: int, *texts: str) -> Sequence[str]:
-        require(sum(len(self.chat.encode(text)) for text in texts) <= room, f"cutting to fit the judge {NEEDS_ADD_ON}")
-        return texts
+    def shorten(self, room: int, *texts: str) -> list[str]:
+        """The texts, cut if they exceed `room` tokens: first the prompt's start, then the longest replies' ends."""
+        asked, *said = map(self.chat.encode, texts)
+        lengths = [len(ids) for ids in said]
+        if len(asked) + sum(lengths) <= room:
+            return list(texts)
+        asked = asked[-max(room - sum(lengths), room // 8, 1) :]
+        room -= len(asked)
+        most = max(room // len(said), room - (sum(lengths) - max(lengths)))
+        return self.chat.tokenizer.decode([asked, *(ids[:most] for ids in said)])
 
     @torch.no_grad()
     def rewards(self, jobs: list[tuple[Messages, str]]) -> Iterator[tuple[Any, float]]:
@@ -888,6 +894,7 @@ class Chat:
     def __init__(self, name: str, args: Any) -> None:
         import transformers as hf  # here, since it takes seconds; likewise peft and datasets
 
+        name = str(Path(name, "model")) if Path(name, "model", "tokenizer_config.json").exists() else name  # a run
         find = partial(hf.utils.cached_file, name, _raise_exceptions_for_missing_entries=False)
         with blame(f"cannot load {name}", Exception):
             self.adapter = json.loads(Path(file).read_bytes()) if (file := find("adapter_config.json")) else {}

@@ -327,6 +327,7 @@ class Chat:
     def __init__(self, name: str, args: Any) -> None:
         import transformers as hf  # here, since it takes seconds; likewise peft and datasets
 
+        name = str(Path(name, "model")) if Path(name, "model", "tokenizer_config.json").exists() else name  # a run
         find = partial(hf.utils.cached_file, name, _raise_exceptions_for_missing_entries=False)
         with blame(f"cannot load {name}", Exception):
             self.adapter = json.loads(Path(file).read_bytes()) if (file := find("adapter_config.json")) else {}
@@ -671,9 +672,8 @@ def preview(prompt: Messages) -> str:
 def is_plain(value: Any) -> bool:
     """Whether a field is turns of text, or text that is no transcript, no chat as JSON and no template's output."""
     if not isinstance(value, list):
-        return isinstance(value, str) and not re.match(
-            r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||.*\[INST)", value
-        )
+        not_plain = r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||(<s>)?\[INST)"
+        return isinstance(value, str) and not re.match(not_plain, value)
     is_turns = all(isinstance(turn, dict) and turn.keys() == {"role", "content"} for turn in value)
     return is_turns and all(t["role"] in ("system", "user", "assistant") and type(t["content"]) is str for t in value)
 

@@ -586,15 +586,20 @@ def as_numbers(values: Any, count: int) -> list[Any]:
 def ask_reward_function(function: Any, duels: list[Duel]) -> list[Verdict]:
     """Call it as TRL's GRPO does: with chats if the row holds one, and with the row's other columns."""
     rows = [(duel, reply) for duel in duels for reply in duel.replies]
+    if not rows:  # under torchrun, a process may have no prompt
+        return []
     names = {name for duel in duels for name in duel.columns}
     inputs: dict[str, Any] = {name: [duel.columns.get(name) for duel, _ in rows] for name in names}
     is_chat = any(isinstance(value, list) for name in ("prompt", "messages") for value in inputs.pop(name, []))
     inputs["prompts"] = [duel.prompt if is_chat else duel.prompt[-1]["content"] for duel, _ in rows]
     inputs["completions"] = [[{"role": "assistant", "content": r["text"]}] if is_chat else r["text"] for _, r in rows]
     inputs |= {"completion_ids": [reply.get("ids") for _, reply in rows], "trainer_state": None}
+    inputs |= dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
     if not inspect.getfullargspec(function).varkw:
         inputs = {name: value for name, value in inputs.items() if name in inspect.signature(function).parameters}
-    result = function(**inputs) if rows else []
+    with blame("the reward function cannot be called on these rows", TypeError):
+        inspect.signature(function).bind(**inputs)
+    result = function(**inputs)
     verdicts = []
     for a, b in chunks(as_numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, len(rows)), 2):
         verdicts.append(Verdict(None) if None in (a, b) else Verdict(0.5 if a == b else float(a > b), (a, b), a == b))
@@ -663,9 +668,16 @@ class ModelJudge:
         slots = {"{prompt}": prompt, "{a}": a, "{b}": b}
         return [{"role": "user", "content": re.sub(r"\{(prompt|a|b)\}", lambda slot: slots[slot[0]], self.question)}]
 
-    def shorten(self, room: int, *texts: str) -> Sequence[str]:
-        require(sum(len(self.chat.encode(text)) for text in texts) <= room, f"cutting to fit the judge {NEEDS_ADD_ON}")
-        return texts
+    def shorten(self, room: int, *texts: str) -> list[str]:
+        """The texts, cut if they exceed `room` tokens: first the prompt's start, then the longest replies' ends."""
+        asked, *said = map(self.chat.encode, texts)
+        lengths = [len(ids) for ids in said]
+        if len(asked) + sum(lengths) <= room:
+            return list(texts)
+        asked = asked[-max(room - sum(lengths), room // 8, 1) :]
+        room -= len(asked)
+        most = max(room // len(said), room - (sum(lengths) - max(lengths)))
+        return self.chat.tokenizer.decode([asked, *(ids[:most] for ids in said)])
 
     @torch.no_grad()
     def rewards(self, jobs: list[tuple[Messages, str]]) -> Iterator[tuple[Any, float]]:
@@ -792,6 +804,7 @@ class Chat:
     def __init__(self, name: str, args: Any) -> None:
         import transformers as hf  # here, since it takes seconds; likewise peft and datasets
 
+        name = str(Path(name, "model")) if Path(name, "model", "tokenizer_config.json").exists() else name  # a run
         find = partial(hf.utils.cached_file, name, _raise_exceptions_for_missing_entries=False)
         with blame(f"cannot load {name}", Exception):
             self.adapter = json.loads(Path(file).read_bytes()) if (file := find("adapter_config.json")) else {}
@@ -1136,9 +1149,8 @@ def preview(prompt: Messages) -> str:
 def is_plain(value: Any) -> bool:
     """Whether a field is turns of text, or text that is no transcript, no chat as JSON and no template's output."""
     if not isinstance(value, list):
-        return isinstance(value, str) and not re.match(
-            r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||.*\[INST)", value
-        )
+        not_plain = r"\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\||(<s>)?\[INST)"
+        return isinstance(value, str) and not re.match(not_plain, value)
     is_turns = all(isinstance(turn, dict) and turn.keys() == {"role", "content"} for turn in value)
     return is_turns and all(t["role"] in ("system", "user", "assistant") and type(t["content"]) is str for t in value)
 

@@ -23,12 +23,13 @@ def is_split_by_row(run: Any) -> bool:
 
 def check_reference(run: Any, state: dict[str, Any]) -> None:
     """The policy is still the reference here, so it must give every stored log-prob again."""
-    known = [pair for pair in run.pairs if (pair.source, pair.row) in state["ref_logps"]]
+    ref_logps = {key: logps for key, logps in state["ref_logps"].items() if logps}
+    known = [pair for pair in run.pairs if (pair.source, pair.row) in ref_logps]
     tolerance = 1e-4 if run.data.chat.dtype == torch.float32 else 2e-2
-    is_same = len(known) == len(state["ref_logps"])
+    is_same = len(known) == len(ref_logps)
     for start in range(0, len(known), run.args.batch_size):
         batch = known[start : start + run.args.batch_size]
-        stored = torch.tensor([state["ref_logps"][pair.source, pair.row] for pair in batch])
+        stored = torch.tensor([ref_logps[pair.source, pair.row] for pair in batch])
         is_same = is_same and run.policy.score(batch).allclose(stored, tolerance, tolerance)
     if not is_same:
         fail(f"cannot resume {run.folder}: its pairs now have other tokens, or the model other weights")

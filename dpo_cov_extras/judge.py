@@ -1,4 +1,4 @@
-"""More judges for a script's ModelJudge: endpoints, models that write or reason first, and short contexts."""
+"""More judges for a script's ModelJudge: endpoints, and models that write or reason first."""
 
 import re
 from collections.abc import Iterator
@@ -66,14 +66,3 @@ class ModelJudge(Extension):
                 self.last_answer = reply["text"]
             else:
                 yield unsure[int(place)][0], p
-
-    def shorten(self, room: int, *texts: str) -> list[str]:
-        """The texts, cut if they exceed `room` tokens: first the prompt's start, then the longest replies' ends."""
-        asked, *said = map(self.chat.encode, texts)
-        lengths = [len(ids) for ids in said]
-        if len(asked) + sum(lengths) <= room:
-            return list(texts)
-        asked = asked[-max(room - sum(lengths), room // 8, 1) :]
-        room -= len(asked)
-        most = max(room // len(said), room - (sum(lengths) - max(lengths)))
-        return self.chat.tokenizer.decode([asked, *(ids[:most] for ids in said)])

@@ -13,6 +13,8 @@ from typing import Any
 from dpo_cov_extras import Messages, Skip
 
 QUESTION = {"role": "user", "content": "(question)"}
+SWITCH = re.compile(r"^\{%- set enable_thinking = \w+ %\}\{%- set thinking = \w+ %\}")
+CLOSING = "{{ '\\n</think>\\n\\n' if add_generation_prompt }}"
 
 
 def choose(chat: Any, file: Path | None, thinking: str) -> None:
@@ -35,13 +37,19 @@ def choose(chat: Any, file: Path | None, thinking: str) -> None:
     template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
     if "think" not in template:
         raise ValueError("--thinking has nothing to switch in it")
-    template = re.sub(r"^\{%- set enable_thinking = \w+ %\}\{%- set thinking = \w+ %\}", "", template)
-    switch = "".join(f"{{%- set {name} = {thinking == 'on'} %}}" for name in ("enable_thinking", "thinking"))
-    tokenizer.chat_template = switch + template
-    prompt = chat.render([QUESTION])
-    if thinking == "off" and prompt.rstrip().endswith("<think>"):  # it has no switch: close what it opens
-        closing = "{{ '\\n</think>\\n\\n' if add_generation_prompt }}"
-        tokenizer.chat_template = switch + template.removesuffix("\n") + closing
+    template = SWITCH.sub("", template).removesuffix(CLOSING)  # a saved model may have been switched before
+
+    def switched(on: bool) -> str:
+        return "".join(f"{{%- set {name} = {on} %}}" for name in ("enable_thinking", "thinking")) + template
+
+    tokenizer.chat_template = switched(True)
+    if thinking == "off":
+        reasoning_prompt, tokenizer.chat_template = chat.render([QUESTION]), switched(False)
+        prompt = chat.render([QUESTION])
+        if prompt.rstrip().endswith("<think>"):  # it has no switch: close what it opens
+            tokenizer.chat_template = switched(False).removesuffix("\n") + CLOSING
+        elif prompt == reasoning_prompt and not prompt.rstrip().endswith("</think>"):
+            raise ValueError("--thinking has nothing to switch in it")
 
 
 def shows(text: str, part: str) -> bool:

@@ -227,9 +227,10 @@ def test_generating_needs_no_judge_and_like_names_are_told_apart(script, tmp_pat
     assert sorted(path.parent.name for path in tmp_path.glob("out/*/model_outputs.json")) == ["a-final", "b-final"]
 
 
-def test_the_add_on_changes_no_score(llama, reward_model, tmp_path):
+def test_the_add_on_changes_no_score(llama, data, reward_model, tmp_path):
+    offline_dpo_cov.main(offline_dpo_cov.Args(model=llama, dataset=data, lr=0.02, output_dir=tmp_path / "run"))
     (tmp_path / "tasks.txt").write_text("the cat\nthe cow\nseven\na mat\n")
-    flags = {"model": (make_model(tmp_path / "m", num_hidden_layers=1),), "baseline": llama, "judge": reward_model}
+    flags = {"model": (str(tmp_path / "run"),), "baseline": llama, "judge": reward_model}
     flags |= {"instructions": tmp_path / "tasks.txt", "max_new_tokens": 8}
     (ours,), (theirs,) = (board(tmp_path / s.__name__, s, **flags) for s in (ev, alone("eval_alpaca")))
     assert float(ours["win_rate"]) == pytest.approx(float(theirs["win_rate"]), abs=0.01) != 50

@@ -97,7 +97,7 @@ def test_an_online_run_resumes_and_pays_for_nothing_twice(release, llama, data, 
         interrupt(monkeypatch, old.Trainer if name == "update" else old, name, call)
         with pytest.raises(Killed):
             run(old, "run")
-        assert run(online_dpo_cov, "run") == whole
+        assert run(online_dpo_cov, "run") == whole == run(online_dpo_cov, "run")
     assert len(requests) == 60
     assert sum(len(read_jsonl(file)) for file in tmp_path.glob("run/cache/replies.*")) == 30
     for folder in "iteration_1", "iteration_2", "model":

@@ -17,6 +17,9 @@ async def chats(completions):
 def constant(completions, **more):
     return [1] * len(completions)
 
+def needs(completions, solution):
+    return [1]
+
 def too_few(completions, **more):
     return [1]
 """
@@ -51,7 +54,13 @@ def test_a_row_that_holds_a_chat_gives_chats(llama, rules, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("constant", "tied on every prompt"), ("too_few", "in place of 10"), ("nope", "no function")]
+    ("name", "message"),
+    [
+        ("constant", "tied on every prompt"),
+        ("too_few", "in place of 10"),
+        ("nope", "no function"),
+        ("needs", "argument: .solution"),
+    ],
 )
 def test_a_rule_that_cannot_teach_stops_the_run(llama, prompts, rules, tmp_path, name, message):
     with pytest.raises(SystemExit, match=message):
