@@ -1,7 +1,6 @@
 """More models and devices for a script's Chat: run folders, other templates, 4 bits, shards, fp16 and Apple's GPU."""
 
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +12,14 @@ class Chat(Extension):
     wants_parts = False  # some templates for images read only a list of typed parts
 
     def __init__(self, name: str, args: Any) -> None:
-        if Path(name, "args.json").exists() and Path(name, "model").is_dir():
-            name = str(Path(name, "model"))
         try:
             super().__init__(name, args)
         except SystemExit as error:
-            base = getattr(self, "base", name)
-            if base == name or hasattr(self, "config"):
+            if not hasattr(self, "base") or self.base == self.name or hasattr(self, "config"):
                 raise
             advice = "If it has moved, mend base_model_name_or_path in adapter_config.json."
-            fail(f"cannot find {base}, the base of the adapter {name}. {advice} ({str(error).removeprefix('error: ')})")
+            cause = str(error).removeprefix("error: ")
+            fail(f"cannot find {self.base}, the base of the adapter {self.name}. {advice} ({cause})")
         self.device, self.dtype = pick_device(args.dtype)
         self.stored_method, self.is_sharded = quantized.stored_method(self.config), getattr(args, "shard", False)
         self.four_bit = args.load_in_4bit and not self.stored_method  # a quantized checkpoint stays as it is

@@ -18,7 +18,7 @@ def load_base(chat: Any, load: Any, base: str, head: str, options: dict[str, Any
     if head == "SequenceClassification" and own_head:
         options = options | {"num_labels": min(shapes[name][0] for name in own_head)}
     if chat.four_bit:
-        options = options | {"quantization_config": hf.BitsAndBytesConfig(**quantized.NF4)}
+        options = options | {"quantization_config": hf.BitsAndBytesConfig(**quantized.nf4_settings(chat.adapter))}
 
     model, info = load(base, head, options)
     quantized.compute_in(model, options["dtype"])

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dpo_cov_extras.quantized import NF4
+from dpo_cov_extras.quantized import nf4_settings
 
 SETTINGS = "beta", "lam", "eta", "omega", "lr_schedule", "epochs", "batch_size", "max_length", "seed"
 ONLINE_SETTINGS = "judge", "iterations", "temperature", "offline_fraction"
@@ -67,7 +67,7 @@ def loading_code(model: Any, chat: Any, is_adapter: bool) -> str:
     source = f'"{shown(chat.base) if is_adapter else "THIS_FOLDER"}"'
     if chat.four_bit:
         dtype = str(chat.dtype).removeprefix("torch.")
-        settings = NF4 | {"bnb_4bit_compute_dtype": dtype}
+        settings = nf4_settings(chat.adapter) | {"bnb_4bit_compute_dtype": dtype}
         lines += ["nf4 = BitsAndBytesConfig(", *(f"    {name}={value!r}," for name, value in settings.items()), ")"]
         source += f', dtype="{dtype}", quantization_config=nf4'
     lines.append(f"model = {kind}.from_pretrained({source})")

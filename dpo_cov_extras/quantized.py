@@ -7,7 +7,13 @@ import torch
 
 from dpo_cov_extras import fail
 
-NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}  # as in QLoRA
+
+def nf4_settings(adapter: dict[str, Any]) -> dict[str, Any]:
+    """QLoRA's. Heads stay unquantized, as by default, and so does each layer that the adapter trains whole."""
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    whole = [f".*{name}" for name in adapter.get("modules_to_save") or ()]
+    heads = ["lm_head", "embed_out", "score", "classifier"]  # a list of our own replaces the default
+    return settings | ({"llm_int8_skip_modules": whole + heads} if whole else {})
 
 
 def stored_method(config: Any) -> str | None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from helpers import Killed, chat_of, interrupt, load_pairs, make_model, read_jsonl, reply_logp, said, weights
+from test_loading import with_adapter
 from test_offline import run
 
 import eval_alpaca
@@ -92,10 +93,13 @@ def test_step_zero_is_ln_2_and_a_killed_run_goes_on(wide, data, tmp_path, dtype,
     assert torch.allclose(weights(tmp_path / "cut/model"), weights(tmp_path / "whole/model"), atol=1e-6)
 
 
-@pytest.mark.parametrize("is_stored", [False, True])
-def test_the_cards_code_loads_what_was_trained_and_so_does_the_next_run(wide, stored, data, tmp_path, is_stored):
-    base = stored if is_stored else wide
-    last = run(base, data, tmp_path / "run", dtype="fp32", load_in_4bit=True, lr=1e-2)[-1]
+@pytest.mark.parametrize("start", ["plain", "stored", "adapter with a whole layer"])
+def test_the_cards_code_loads_what_was_trained_and_so_does_the_next_run(wide, stored, data, tmp_path, start):
+    name = base = stored if start == "stored" else wide
+    if "adapter" in start:
+        name = str(tmp_path / "sft")
+        with_adapter(hf.AutoModelForCausalLM.from_pretrained(base), name, modules_to_save=["o_proj"])
+    last = run(name, data, tmp_path / "run", dtype="fp32", load_in_4bit=True, lr=1e-2)[-1]
     code, names = (tmp_path / "run/model/README.md").read_text().split("```python")[1].split("```")[0], {}
     exec(code.replace("THIS_FOLDER", str(tmp_path / "run/model")).replace(f'"{Path(base).name}"', repr(base)), names)
     model = names["model"].cpu().train()  # in eval mode, some CPUs get a coarser kernel
@@ -103,7 +107,7 @@ def test_the_cards_code_loads_what_was_trained_and_so_does_the_next_run(wide, st
     pairs = load_pairs(base, data)[0]
     logps = [reply_logp(model, pair.prompt, pair.chosen) for pair in pairs]
     held_out = [logp for row, logp in enumerate(logps) if row not in trained]
-    tolerance = 0.1 if is_stored else 1e-3  # that checkpoint asks for bf16
+    tolerance = 0.1 if start == "stored" else 1e-3  # that checkpoint asks for bf16
     assert last["eval/logps/chosen"] == pytest.approx(sum(held_out) / 2, abs=tolerance)
     run(str(tmp_path / "run"), data, tmp_path / "next", dtype="fp32", load_in_4bit=True, val_fraction=0, epochs=1)
     assert references(tmp_path / "next") == pytest.approx(logps, abs=tolerance)
@@ -142,6 +146,15 @@ def test_a_local_judge_is_quantized_and_has_a_cache_of_its_own(tmp_path, script)
     whole, ours = rewards(name), rewards(name, load_in_4bit=True)
     assert ours == pytest.approx(rewards(round_to_nf4(name, tmp_path / "rounded", head)), abs=1e-4)
     assert ours != pytest.approx(whole, abs=1e-3)
+
+
+def test_the_scorer_generates_from_the_quantized_model(wide, rounded, tmp_path):
+    def replies(name, **flags):
+        args, tasks = eval_alpaca.Args(dtype="fp32", max_new_tokens=12, **flags), [{"instruction": w} for w in "abc"]
+        chat, cache = eval_alpaca.Chat(name, args), eval_alpaca.Cache(tmp_path / "replies")
+        return [row["output"] for row in eval_alpaca.generate_outputs("model", chat, tasks, cache, args)]
+
+    assert replies(wide) != replies(wide, load_in_4bit=True) == replies(rounded)
 
 
 def test_the_flag_and_a_quantized_checkpoint_say_what_to_install(wide, stored, monkeypatch):

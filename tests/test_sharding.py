@@ -20,6 +20,7 @@ import transformers as hf
 from helpers import ROOT, Killed, interrupt, make_model, read_jsonl, weights
 
 import offline_dpo_cov as dpo
+import online_dpo_cov as online
 
 COMMON = {"batch_size": 4, "lr": 1e-3, "val_fraction": 0.3, "save_every": 2, "dtype": "fp32"}
 FULL = {"lora_rank": 0}
@@ -28,12 +29,13 @@ CASES = {
     "lora": {},
     "full": FULL,
     "unequal packs": {"batch_size": 3, "pack_tokens": 1},
-    "checkpointing": {"gradient_checkpointing": True, "pack_tokens": 60},
+    "checkpointing": {"gradient_checkpointing": True},
     "full, checkpointing": FULL | {"gradient_checkpointing": True, "pack_tokens": 60},
     "tied, odd rows": FULL | {"model": "gpt2"},
     "experts": FULL | {"model": "experts"},
     "plain path": {"model": "convolution", "batch_size": 3},
     "full, plain path": FULL | {"model": "convolution", "batch_size": 3},
+    "packing raises": {"batch_size": 3, "cannot_pack": True},
     "sft": {"model": "sft"},
     "sft, merged": FULL | {"model": "sft"},
     "pissa, merged": FULL | {"model": "pissa"},
@@ -45,7 +47,11 @@ CASES = {
 
 
 def train(flags):
-    dpo.main(dpo.Args(**flags | {"output_dir": Path(flags["output_dir"])}))
+    with pytest.MonkeyPatch.context() as patch:
+        if flags.pop("cannot_pack", False):  # the check fails in mid-layer, and only the script's own function is left
+            patch.setattr("dpo_cov_extras.attention.packed_attention", mock.Mock(side_effect=TypeError))
+            patch.setattr("dpo_cov_extras.packed.unpacked_logps", mock.Mock(side_effect=TypeError))
+        dpo.main(dpo.Args(**flags | {"output_dir": Path(flags["output_dir"])}))
 
 
 def work(runs):
@@ -72,7 +78,8 @@ def work(runs):
         dpo.train_step = noting_step
         for flags in runs:
             kill_at, stop_at = flags.pop("kill_at", None), flags.pop("stop_at", None)
-            os.chdir(flags.pop("node_folders", [".", "."])[dist.get_rank()])
+            if node_folders := flags.pop("node_folders", None):
+                os.chdir(node_folders[dist.get_rank()])
             try:
                 train(flags | {"shard": True})
             except SystemExit as error:
@@ -228,6 +235,11 @@ def test_what_cannot_be_sharded_is_refused_by_name(tmp_path, flags, words):
     with pytest.raises(SystemExit, match=words):
         train({"model": "no-such-model", "shard": True, "output_dir": tmp_path / "run"} | flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_online_refuses_to_shard():
+    with pytest.raises(SystemExit, match="--shard is for offline_dpo_cov"):
+        online.main(online.OnlineArgs(model="no-such-model", shard=True))
 
 
 if __name__ == "__main__":
