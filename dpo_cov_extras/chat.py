@@ -1,17 +1,18 @@
-"""More models and devices for a script's Chat: run folders, other templates, 4 bits, shards, fp16 and Apple's GPU."""
+"""More models and devices for a script's Chat: other templates, 4 bits, shards, fp16 and Apple's GPU."""
 
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from dpo_cov_extras import Extension, Messages, Skip, fail, quantized, templates
+from dpo_cov_extras import Extension, Messages, Skip, fail, hub_kernels, quantized, templates
 
 
 class Chat(Extension):
     wants_parts = False  # some templates for images read only a list of typed parts
 
     def __init__(self, name: str, args: Any) -> None:
+        hub_kernels.keep_off()
         try:
             super().__init__(name, args)
         except SystemExit as error:

@@ -5,6 +5,13 @@ from typing import Any
 import torch
 
 from dpo_cov_extras import fail
+from dpo_cov_extras.chat import pick_device
+
+
+def keep_precision(args: Any, saved: dict[str, Any]) -> None:
+    """On a GPU without bf16, auto was fp32."""
+    if args.dtype == saved["dtype"] == "auto" and pick_device("auto")[1] == torch.float16:
+        args.dtype = saved["dtype"] = "fp32"
 
 
 def check_data(run: Any, saved: dict[str, Any]) -> None:

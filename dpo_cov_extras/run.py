@@ -35,6 +35,8 @@ class Run(Extension):
             fail(f"--shard needs two or more processes: torchrun --nproc-per-node 2 {script}.py --shard ...")
         super().__init__(args, script)
         self.is_training = self.must_stop = False
+        if self.saved.get("format_version") == 1:
+            format_1.keep_precision(args, self.saved)
 
     def __enter__(self) -> Any:
         super().__enter__()

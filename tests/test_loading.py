@@ -1,14 +1,17 @@
 """The model that loads is the model that was named."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from helpers import chat_of, load_pairs, make_model, make_tokenizer, read_jsonl, reply_logp, said
+from helpers import ROOT, chat_of, load_pairs, make_model, make_tokenizer, read_jsonl, reply_logp, said
 from safetensors.torch import load_file, save_file
 from test_offline import run
 
@@ -101,3 +104,17 @@ def test_a_tokenizer_in_mistrals_own_format(data, tmp_path):
     official = hf.AutoTokenizer.from_pretrained(tmp_path, mistral_format=True)
     assert list(pair.prompt) == official.apply_chat_template([said("user", row["prompt"])])["input_ids"]
     assert list(pair.chosen) == [*official.encode(row["chosen"], add_special_tokens=False), official.eos_token_id]
+
+
+def test_no_kernel_is_fetched_from_the_hub(llama):
+    pytest.importorskip("bitsandbytes")
+    program = f"""
+import kernels, offline_dpo_cov as dpo
+fetched = []
+kernels.get_kernel = lambda *name, **options: fetched.append(name)
+dpo.Chat({llama!r}, dpo.Args()).load_model(dpo.torch.float32)
+from transformers.integrations import hub_kernels
+assert not fetched and not hub_kernels._kernels_enabled()
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)

@@ -22,6 +22,7 @@ from helpers import (
 import eval_alpaca
 import offline_dpo_cov
 import online_dpo_cov
+from dpo_cov_extras import format_1
 
 FLAGS = {"batch_size": 4, "lr": 1e-3, "save_every": 2, "val_fraction": 0.15, "flip_rate": 0.2, "dtype": "fp32"}
 ONLINE = FLAGS | {"prompts_per_iteration": 5, "max_new_tokens": 6}
@@ -135,3 +136,11 @@ def test_an_endpoints_answers_are_reused_only_where_sound(release, llama, tmp_pa
         before = snapshot(tmp_path / "out/cache")
         score(eval_alpaca, llama, tmp_path, "openai:fake")
     assert len(requests) == 6 + again and before.items() <= snapshot(tmp_path / "out/cache").items()
+
+
+def test_auto_stays_fp32_where_it_would_now_be_fp16(release, llama, data, tmp_path, monkeypatch, capsys):
+    killed_offline(release["offline_dpo_cov"], monkeypatch, llama, data, tmp_path, dtype="auto")
+    monkeypatch.setattr(format_1, "pick_device", lambda dtype: (torch.device("cuda"), torch.float16))
+    args = offline_dpo_cov.Args(llama, data, output_dir=tmp_path, resume=True, **FLAGS | {"dtype": "auto"})
+    offline_dpo_cov.main(args)
+    assert args.dtype == "fp32" and "Resuming after step 2" in capsys.readouterr().out
