@@ -1,0 +1,147 @@
+"""A second opinion on each label, from a linear probe on the frozen reference that has not seen that label.
+
+Everything here is a difference, chosen minus rejected, so every target is 1 and no fit has an intercept.
+"""
+
+import math
+import random
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dpo_cov_extras.report import wilson_interval
+
+CUE, GOOD, BAD = " That was very", (" good", " great", " excellent"), (" bad", " poor", " terrible")
+DEPTH = 0.8  # of the layer that is read: the last ones say more about the next token and less about the text
+FOLDS = 10
+PENALTIES = (0.1, 1, 3, 10, 30, 100, 300)  # ridge, in units of a row's mean square
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@torch.no_grad()
+def read_pairs(
+    model: Any, tokenizer: Any, pairs: Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]], budget: int
+) -> Tensor:
+    """Features of each (prompt, chosen, rejected), [pairs, 2 * width + 1], in passes of about `budget` tokens.
+
+    CUE follows each reply. The features are the mean hidden state of the reply, the state at the end of the cue,
+    and the model's own verdict: how much more it expects a word of GOOD there than a word of BAD.
+    """
+    cue = tokenizer.encode(CUE, add_special_tokens=False)
+    good, bad = ([tokenizer.encode(word, add_special_tokens=False)[-1] for word in words] for words in (GOOD, BAD))
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    jobs = [(row, sign, pair[0], pair[side]) for row, pair in enumerate(pairs) for side, sign in ((1, 1), (2, -1))]
+    jobs.sort(key=lambda job: len(job[2]) + len(job[3]))
+    features, bar = torch.empty(0), tqdm(total=len(jobs), desc="read", unit=" replies", ascii=True, leave=False)
+    while jobs:
+        width = min(len(jobs[-1][2]) + len(jobs[-1][3]) + len(cue), context)
+        batch = [jobs.pop() for _ in range(min(max(budget // int(width), 1), len(jobs)))]
+        texts = [[*prompt, *reply, *cue][-int(width) :] for _, _, prompt, reply in batch]
+        # Padding on the right needs no mask, since a causal model cannot see it.
+        ids = torch.tensor([text + [0] * (int(width) - len(text)) for text in texts], device=model.device)
+        out = model.base_model(input_ids=ids, output_hidden_states=True, use_cache=False)
+        states = out.hidden_states[round(DEPTH * (len(out.hidden_states) - 1))].float()
+        ends = [len(text) - 1 for text in texts]
+        logits = model.get_output_embeddings()(out.last_hidden_state[range(len(texts)), ends]).float()
+        verdicts = logits[:, good].mean(1, keepdim=True) - logits[:, bad].mean(1, keepdim=True)
+        if not len(features):
+            features = torch.zeros(len(pairs), 2 * states.shape[2] + 1)
+        for (row, sign, _, reply), state, end, verdict in zip(batch, states, ends, verdicts):
+            said = state[: end + 1 - len(cue)][-len(reply) :]
+            features[row] += sign * torch.cat([said.mean(0), state[end], verdict]).cpu()
+        bar.update(len(batch))
+    bar.close()
+    return features
+
+
+def fit_logistic(x: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Bradley-Terry weights for the few columns of x, and their standard errors. Rows of a group may be dependent.
+
+    A weak prior keeps a weight finite when its column alone decides every label.
+    """
+    scale = x.double().square().mean(0).sqrt().clamp(min=1e-12)
+    x, prior = x.double() / scale, 0.1 * torch.eye(x.shape[1], dtype=torch.double)
+    weights = x.new_zeros(x.shape[1])
+    for _ in range(30):  # Newton's method
+        pull = torch.sigmoid(-x @ weights)
+        inverse = torch.linalg.inv(x.T @ (x * (pull * (1 - pull))[:, None]) + prior)
+        weights = weights + inverse @ (x.T @ pull - prior @ weights)
+    slopes = x * pull[:, None]
+    if groups is not None:
+        slopes = slopes.new_zeros(int(groups.max()) + 1, x.shape[1]).index_add(0, groups, slopes)
+    errors = torch.maximum((slopes @ inverse).norm(dim=0), inverse.diag().sqrt())  # with few rows the first is too low
+    return (weights / scale).float(), (errors * x.any(0) / scale).float()
+
+
+def fit_probe(features: Tensor, length: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """(w, c) such that features @ w - c * length is a margin in logits that has no linear trend in length."""
+    along = length / length.square().sum().clamp(min=1e-12)
+    trend = along @ features
+    x, target = features - length[:, None] * trend, 1 - length * along.sum()
+    scale = x.square().mean(0).sqrt().clamp(min=1e-6)
+    scale[:-1] *= math.sqrt(len(scale) - 1)  # the verdict counts for as much as all the states together
+    u, s, vt = torch.linalg.svd(x / scale, full_matrices=False)
+    members = [rows for rows in groups.argsort().split(groups.bincount().tolist()) if len(rows) > 1]
+    fits = []
+    for penalty in PENALTIES:
+        shrink = s**2 / (s**2 + 2 * penalty)
+        # The error that each row would have if its group were left out, which ridge regression gives in closed form.
+        residual = target - u @ (shrink * (target @ u))
+        error = residual / (1 - u.square() @ shrink)
+        for rows in members:
+            error[rows] = torch.linalg.solve(torch.eye(len(rows)) - (u[rows] * shrink) @ u[rows].T, residual[rows])
+        fits.append((error.square().sum().item(), penalty, target - error))
+    _, penalty, left_out = min(fits, key=lambda fit: fit[0])
+    to_logits = fit_logistic(torch.stack([left_out, length], 1))[0][0].clamp(min=0.1)
+    w = to_logits * (s / (s**2 + 2 * penalty) * (target @ u)) @ vt / scale
+    return w, trend @ w
+
+
+def number_groups(keys: Sequence[Hashable]) -> Tensor:
+    numbers: dict[Hashable, int] = {}
+    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def out_of_fold_margins(features: Tensor, length: Tensor, groups: Tensor, seed: int) -> Tensor:
+    """Each pair's margin under a probe for which no label of its group was used, not even to choose the penalty."""
+    count = int(groups.max()) + 1
+    folds = torch.tensor(random.Random(seed).sample(range(count), count))[groups] % FOLDS
+    margins = torch.zeros(len(features))
+    for fold in folds.unique() if count > 1 else []:
+        held = folds == fold
+        w, c = fit_probe(features[~held], length[~held], groups[~held])
+        margins[held] = features[held] @ w - c * length[held]
+    return margins
+
+
+def length_bias(margins: Tensor, length: Tensor, groups: Tensor) -> Estimate:
+    """The logits that the labels give for each extra token."""
+    weights, errors = fit_logistic(torch.stack([margins, length], 1), groups)
+    value, half = weights[1].item(), 1.96 * errors[1].item()
+    return Estimate(value, value - half, value + half)
+
+
+def agreement(margins: Tensor, groups: Tensor) -> Estimate:
+    """The share of labels that the margins agree with, a tie being half. Wilson's interval, widened for groups."""
+    agrees = (margins.sign() + 1) / 2
+    p, n = agrees.mean().item(), float(len(agrees))
+    spread = torch.zeros(int(groups.max()) + 1).index_add(0, groups, agrees - p).square().sum().item()
+    n = min(n, n * n * p * (1 - p) / spread) if spread else len(groups.unique())
+    return Estimate(p, *wilson_interval(p, max(round(n), 1)))
+
+
+def auroc(margins: Tensor, flipped: Tensor) -> float:
+    """The chance that a flipped pair has a lower margin than one that is not, a tie being half."""
+    others = margins[~flipped].sort().values
+    below = sum(torch.searchsorted(others, margins[flipped], right=right).double().mean() for right in (False, True))
+    return 1 - float(below) / (2 * len(others))
