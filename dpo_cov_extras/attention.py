@@ -124,20 +124,17 @@ def blocked_attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None, cap: float | None
 ) -> Tensor:
     """fused_attention in plain products, a block of queries at a time, each with just the keys that it can see."""
-    # 16 bits are too few for the large scores of some models. On CUDA only capped ones come here.
-    dtype, size = (q.dtype, 4 * BLOCK) if layout.kind == "cuda" else (torch.float32, BLOCK)
+    size = 4 * BLOCK if layout.kind == "cuda" else BLOCK
     repeats, end = q.shape[2] // k.shape[2], k.shape[1] - q.shape[1]
     # The heads that share a key become further queries of one head: [sequences, key heads, tokens * repeats, width].
-    q = (q.to(dtype) * scale).unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
-    k, v = (x.transpose(1, 2).to(dtype) for x in (k, v))
-    mask = layout.mask(size, layout.longest, window, repeats, dtype)
+    q = (q * scale).unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
+    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    widest_mask = layout.mask(size, layout.longest, window, repeats, torch.float32)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scores = product(q, k.mT)
-        if cap:
-            scores = cap * torch.tanh(scores / cap)
-        scores += mask[-q.shape[2] :, -k.shape[2] :]
-        return product(scores.softmax(-1, dtype=torch.float32).to(dtype), v)
+        mask = widest_mask[-q.shape[2] :, -k.shape[2] :]
+        scores = (cap * torch.tanh(product(q, k.mT) / cap)).add_(mask) if cap else Scores.apply(q, k, mask)
+        return product(scores.softmax(-1), v)
 
     out = []
     with torch.autocast(q.device.type, enabled=False):
@@ -148,3 +145,21 @@ def blocked_attention(
             again = cap or end - start > MOST_KEYS_KEPT
             out.append(checkpoint(attend, *inputs, use_reentrant=False) if again else attend(*inputs))
     return torch.cat([part.unflatten(2, (-1, repeats)).transpose(1, 2) for part in out], 1).flatten(2, 3)
+
+
+class Scores(torch.autograd.Function):
+    """q k' + mask, for a softmax. Some models' scores are in the thousands, where 16 bits would lose their differences.
+
+    So they are worked out in fp32 and rounded only once their largest is 0, a shift that the softmax does not see.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k)
+        scores = product(q.float(), k.float().mT).add_(mask)
+        return scores if q.dtype == torch.float32 else scores.sub_(scores.amax(-1, keepdim=True)).to(q.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        q, k = ctx.saved_tensors
+        return product(grad, k), product(grad.mT, q), None

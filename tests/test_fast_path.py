@@ -346,3 +346,14 @@ def test_decoding_changes_no_number_and_gives_the_fp32_adapters_back():
         assert torch.equal(plain_logps(model, random_pairs()), expected)
         raise KeyboardInterrupt
     assert all(map(torch.equal, trainable(model), before)) and trainable(model)[0].dtype == torch.float32
+
+
+def test_large_scores_keep_their_differences_in_bf16(monkeypatch):
+    monkeypatch.setattr(attention, "device_kind", lambda _: "mps")  # which always works in blocks
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 2, 40, 16).bfloat16() for _ in range(3))
+    q[..., 0] = k[..., 0] = 100  # as large biases do
+    layout = attention.Layout([(20, 19, 1)], q.device)
+    found, _ = attention.packed_attention(None, q, k, v, None, layout=layout)
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True).transpose(1, 2)
+    assert (found - exact)[:, :39].norm() < 0.01 * exact.norm()
