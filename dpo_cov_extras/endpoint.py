@@ -11,7 +11,7 @@ from typing import Any
 
 import openai
 
-from dpo_cov_extras import Messages
+from dpo_cov_extras import Messages, say
 
 Reader = Callable[[float, float, str], float | None]  # the chances of A and B, and the text, to P(A)
 
@@ -37,10 +37,14 @@ class Endpoint:
         self.client = openai.OpenAI(api_key=key, max_retries=RETRIES, timeout=TIMEOUT)
         self.model, self.concurrency, self.read_verdict = name.removeprefix("openai:"), concurrency, read_verdict
         self.trouble = ""
+        notice = threading.Timer(5, say, [f"Waiting for the judge {name}; it is tried again for over a minute"])
+        notice.start()
         try:
             reply = self.settle_options()
         except openai.OpenAIError as error:
             raise ValueError(self.describe(error)) from None
+        finally:
+            notice.cancel()
 
         served, listed = getattr(reply, "model", None) or self.model, self.listed_models()
         address = [name, str(self.client.base_url)]

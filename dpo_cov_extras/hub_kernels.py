@@ -1,4 +1,4 @@
-"""Remote code stays off, and a kernel from the hub is remote code. USE_HUB_KERNELS=YES lets the libraries fetch them."""
+"""Remote code stays off, and a kernel from the hub is remote code. USE_HUB_KERNELS=YES lets them be fetched."""
 
 import importlib.util
 import logging
