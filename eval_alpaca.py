@@ -94,7 +94,7 @@ class Args:
     temperature: float = 0.0
     """0 takes the likeliest token"""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    """auto is bf16 on a GPU that has it, else fp32"""
+    """the precision; auto is bf16 on a GPU that has it, and fp32 on a CPU"""
     seed: int = 1
     """seed of sampling and of the bootstrap"""
     output_dir: Path = Path("runs/eval_alpaca")
@@ -398,8 +398,12 @@ def annotate(name: str, outputs: Rows, baseline: Rows, tasks: Rows, judge: Judge
 def as_verdicts(name: str, rows: Rows) -> Verdicts:
     """From official annotations, or from their short form: index (in the official set), preference, len_1, len_2."""
     is_short, entries = "instruction" not in rows[0], defaultdict(list)
+    needed = ["index", "len_1", "len_2"] if is_short else ["instruction", "output_1", "output_2"]
     for number, row in enumerate(rows):
-        with blame(f"the annotations of {name}, row {number}", (KeyError, TypeError, ValueError)):
+        where = f"the annotations of {name}, row {number}"
+        is_whole = {*needed, "preference"} <= row.keys() and row[needed[0]] not in (None, "")
+        require(is_whole, f"{where}: has {list(row)}, but needs {[*needed, 'preference']}, the first not empty")
+        with blame(where, (TypeError, ValueError)):
             preference = math.nan if row["preference"] in (None, "") else float(row["preference"])
             lengths = [int(row[f"len_{i}"]) if is_short else len(answer_in(str(row[f"output_{i}"]))) for i in (1, 2)]
             entries[int(row["index"]) if is_short else row["instruction"]].append([preference, *lengths])

@@ -101,7 +101,7 @@ class Args:
     lora_rank: int = 16
     """rank of a new adapter (one given as --model keeps its own); 0 trains every weight"""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    """auto is bf16 on a GPU that has it, else fp32"""
+    """the precision; auto is bf16 on a GPU that has it, and fp32 on a CPU"""
     pack_tokens: int | None = None
     """tokens per forward pass, which sets memory and not the result; by default what suits the device"""
     gradient_checkpointing: bool = False

@@ -129,6 +129,7 @@ def test_old_ties_missing_verdicts_and_bad_files(tmp_path):
         ([rows[0] | {"preference": 0.4}], "between 1 and 2"),
         ([rows[0], rows[1] | {"preference": 1}], "add 1 to labels of 0 and 1"),
         ([{"x": "1"}], "preference"),
+        ([rows[1] | {"instruction": ""}], "not empty"),
         ([], "empty"),
     ):
         with pytest.raises(SystemExit, match=message):
