@@ -27,7 +27,7 @@ from benchmarks.shapes import config_of
 from dpo_cov_extras import attention, kernels, memory, packed
 
 GIB = 2**30
-NF4_BYTES = 0.5 + 4 / 64  # for each weight: 4 bits, and an fp32 scale for every 64
+NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # for each weight: 4 bits, an 8-bit scale for every 64, and their scales
 CASES = [
     (8, "SmolLM2-135M", "LoRA"),
     (8, "Llama-3.2-1B", "LoRA"),
