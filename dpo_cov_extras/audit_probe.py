@@ -132,12 +132,15 @@ def length_bias(margins: Tensor, length: Tensor, groups: Tensor) -> Estimate:
 
 
 def agreement(margins: Tensor, groups: Tensor) -> Estimate:
-    """The share of labels that the margins agree with, a tie being half. Wilson's interval, widened for groups."""
+    """The share of labels that the margins agree with, a tie being half. Wilson's interval, widened for groups.
+
+    It counts half the rows: each label both trains and is tested, which on random labels doubles the variance.
+    """
     agrees = (margins.sign() + 1) / 2
     p, n = agrees.mean().item(), float(len(agrees))
     spread = torch.zeros(int(groups.max()) + 1).index_add(0, groups, agrees - p).square().sum().item()
     n = min(n, n * n * p * (1 - p) / spread) if spread else len(groups.unique())
-    return Estimate(p, *wilson_interval(p, max(round(n), 1)))
+    return Estimate(p, *wilson_interval(p, max(round(n / 2), 1)))
 
 
 def auroc(margins: Tensor, flipped: Tensor) -> float:

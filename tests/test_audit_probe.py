@@ -81,8 +81,17 @@ def test_omega_is_finite_when_length_decides_every_label_or_never_differs():
 
 def test_agreement_has_wilsons_interval_and_copies_do_not_narrow_it():
     margins, groups = torch.tensor([1.0] * 80 + [-1.0] * 20), torch.arange(100)
-    assert probe.agreement(margins, groups) == pytest.approx((0.8, 0.7112, 0.8666), abs=1e-3)
-    assert probe.agreement(margins.repeat(5), groups.repeat(5)) == pytest.approx((0.8, 0.7112, 0.8666), abs=1e-3)
+    assert probe.agreement(margins, groups) == pytest.approx((0.8, 0.6696, 0.8876), abs=1e-3)
+    assert probe.agreement(margins.repeat(5), groups.repeat(5)) == pytest.approx((0.8, 0.6696, 0.8876), abs=1e-3)
+
+
+def test_random_labels_are_seldom_put_above_or_below_chance():
+    wrong = 0
+    for seed in range(60):
+        features, length, groups, _ = simulate(100, signal=0, seed=seed)
+        accuracy = probe.agreement(probe.out_of_fold_margins(features, length, groups, 0), groups)
+        wrong += not accuracy.low < 0.5 < accuracy.high
+    assert wrong <= 6
 
 
 def test_auroc_counts_a_tie_as_half():
