@@ -74,7 +74,9 @@ def test_any_eos_ends_a_reply_and_none_is_added(llama):
 def test_algorithm_2(script, llama, data, reward_model, tmp_path, rank):
     """With one step an iteration, each logged loss is XPO's at a saved iterate, over all samples so far."""
     flags = {"lam": 1, "omega": 0, "eta": 0.3, "beta": 0.1, "epochs": 1, "batch_size": 99, "offline_fraction": 0}
-    samples = run(llama, data, reward_model, tmp_path, script("online_dpo_cov"), lora_rank=rank, flip_rate=0.55, **flags)
+    samples = run(
+        llama, data, reward_model, tmp_path, script("online_dpo_cov"), lora_rank=rank, flip_rate=0.55, **flags
+    )
     reference = hf.AutoModelForCausalLM.from_pretrained(llama)
     load = (peft.AutoPeftModelForCausalLM if rank else hf.AutoModelForCausalLM).from_pretrained
     policy, losses, ratios = load(tmp_path / "iteration_2"), [], []
