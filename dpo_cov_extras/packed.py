@@ -20,6 +20,7 @@ from dpo_cov_extras.attention import CannotPack, Layout
 from dpo_cov_extras.kernels import speed_up
 
 Logps = Callable[[Any, list[Any]], Tensor]  # (model, pairs) -> [pairs, 2]
+ATTENTION = "dpo_cov_packed"  # its name in transformers' registry, which the whole process shares
 
 
 def fast_logps(model: Any, plain_logps: Logps, dtype: torch.dtype, limit: int) -> tuple[Logps, str]:
@@ -87,7 +88,7 @@ def packed_logps(model: Any, pairs: list[Any]) -> Tensor:
     layout = Layout([(len(pair.prompt), len(pair.chosen), len(pair.rejected)) for pair in pairs], model.device)
 
     def run() -> Tensor:
-        with using_attention(text_config(model), "packed"):
+        with using_attention(text_config(model), ATTENTION):
             states = hidden_states(model, input_ids=tensor([ids]), position_ids=tensor([positions]), layout=layout)
         return reply_logps(model, states[tensor(sources)], pairs)
 
@@ -152,7 +153,7 @@ def layer_forward(forward: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
     """A layer knows a packed row by its layout, also when checkpointing runs it again in the backward pass."""
     if "layout" not in kwargs:
         return forward(*args, **kwargs)
-    with using_attention(config, "packed"):
+    with using_attention(config, ATTENTION):
         return forward(*args, **kwargs)
 
 
@@ -165,7 +166,7 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         config._attn_implementation = own
 
 
-hf.AttentionInterface.register("packed", lambda *args, **options: attention.packed_attention(*args, **options))
+hf.AttentionInterface.register(ATTENTION, lambda *args, **options: attention.packed_attention(*args, **options))
 
 
 # The rest is the check at start-up. A fast path that is silently wrong is worse than none.
@@ -208,7 +209,7 @@ def check_positions(model: Any, limit: int) -> None:
         raise CannotPack("its position encoding changes with the longest sequence in a row")
     tensor = partial(torch.tensor, device=model.device)
     row = {"input_ids": tensor([[3, 4, 5]]), "layout": Layout([(1, 1, 1)], model.device)}
-    with using_attention(text_config(model), "packed"):
+    with using_attention(text_config(model), ATTENTION):
         run = partial(hidden_states, model, **row)
         first, second = (model(instead=partial(run, position_ids=tensor([p]))) for p in ([0, 1, 1], [1, 0, 0]))
     if torch.equal(first, second):

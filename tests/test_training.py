@@ -79,7 +79,8 @@ def test_the_add_on_changes_no_loss(llama, data, tmp_path, capsys):
     with_it = run(offline_dpo_cov, llama, data, tmp_path / "with", **flags)
     without = run(alone("offline_dpo_cov"), llama, data, tmp_path / "without", **flags)
     printed = capsys.readouterr().out
-    assert "fast path" in printed and "plain path, without the add-on" in printed and len(without) == 12
+    assert "fast path" in printed and "plain path, without the add-on" in printed, printed
+    assert len(without) == 12
     for ours, theirs in zip(with_it, without, strict=True):
         del theirs["tokens_per_second"]
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
