@@ -21,7 +21,7 @@ import tyro
 from torch import Tensor
 
 import offline_dpo_cov as trainer
-from dpo_cov_extras import audit_figure, audit_probe, kernels
+from dpo_cov_extras import audit_figure, audit_probe, files, kernels
 from dpo_cov_extras.audit_probe import Estimate
 from offline_dpo_cov import Example, Pair, blame, require, say
 
@@ -131,8 +131,8 @@ def main(args: Args) -> dict[str, Any]:
     with blame(f"cannot write to {folder}", OSError):
         trainer.write_lines(folder / "pairs.jsonl", sorted(records, key=lambda record: record["margin"]))
         if not args.flip_rate:
-            kept = (example.columns for example, drop in zip(examples, dropped) if not drop)
-            trainer.write_lines(folder / "cleaned.jsonl", (json.loads(json.dumps(row, default=str)) for row in kept))
+            with trainer.atomic(folder / "cleaned.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+                file.writelines(files.as_json(row.columns) + "\n" for row, drop in zip(examples, dropped) if not drop)
         audit_figure.draw(folder / "audit.png", length, found.margins, dropped, found.omega)
         with trainer.atomic(folder / "audit.json") as scratch:
             scratch.write_text(json.dumps(report, indent=2, default=str) + "\n", encoding="utf-8")

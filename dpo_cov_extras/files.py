@@ -94,6 +94,15 @@ class Number(float):
         return str(self.text)
 
 
+def as_json(value: Any) -> str:
+    """A row as JSON that reads back the same: each Number keeps its spelling, and what JSON lacks becomes text."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    return str(value) if isinstance(value, Number) else json.dumps(value, default=str)
+
+
 def read_json(file: TextIO) -> Iterator[Any]:
     """Values one after another, in one list, or in a list that one key wraps, as in {"data": [...]}."""
     decoder = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None)

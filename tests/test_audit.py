@@ -124,6 +124,13 @@ def test_a_table_with_its_own_columns_stays_readable_once_cleaned(llama, tmp_pat
     assert len(audit_pairs.read(args, offline_dpo_cov.Chat(llama, args))[1]) == 100 - report["dropped"]
 
 
+def test_a_reply_that_is_a_number_keeps_its_spelling_once_cleaned(llama, tmp_path):
+    line = '{"prompt": "the cat", "chosen": 1.50, "rejected": 1.5, "scores": [{"first": 1e3}, null]}\n'
+    (tmp_path / "sums.jsonl").write_text(line)
+    audit(llama, tmp_path / "sums.jsonl", tmp_path / "audit")
+    assert (tmp_path / "audit/cleaned.jsonl").read_text() == line
+
+
 def test_an_adapter_is_part_of_the_reference(llama, data, tmp_path):
     offline_dpo_cov.main(offline_dpo_cov.Args(llama, data, lr=0.05, output_dir=tmp_path / "run"))
     margins = []
