@@ -980,7 +980,10 @@ class Chat:
 
 
 def cli() -> None:
-    main(tyro.cli(Args, description=__doc__))
+    try:
+        main(tyro.cli(Args, description=__doc__))
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The replies and judgements so far are saved: repeat the command to go on")
 
 
 if __name__ == "__main__":

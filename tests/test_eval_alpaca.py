@@ -253,3 +253,10 @@ def test_instructions_are_read_as_the_trainers_read_prompts(tmp_path, name, text
     assert [row["instruction"] for row in ev.read(tmp_path / name, "instruction")] == ["Say\n\nx, y", "Say\n\nz"]
     with pytest.raises(SystemExit, match="needs the add-on"):
         alone("eval_alpaca").read(tmp_path / name, "instruction")
+
+
+def test_ctrl_c_ends_in_advice(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["eval_alpaca.py"])
+    interrupt(monkeypatch, ev, "main", 1, KeyboardInterrupt)
+    with pytest.raises(BaseException, match="repeat the command"):
+        ev.cli()
