@@ -60,7 +60,7 @@ class Rater:
 
 
 def save_reference(name: str, folder: Path) -> None:
-    """A GPT-2 cut to its first VOCABULARY tokens, which halves the cost of a run, and with the full stop as its EOS."""
+    """A GPT-2 cut to its first VOCABULARY tokens, which makes a run far cheaper, and with the full stop as its EOS."""
     spec = json.loads(hf.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str())
     vocab = {token: i for token, i in spec["model"]["vocab"].items() if i < VOCABULARY}
     merges = [pair for pair in spec["model"]["merges"] if "".join(pair) in vocab]
@@ -69,12 +69,9 @@ def save_reference(name: str, folder: Path) -> None:
 
     model: Any = hf.AutoModelForCausalLM.from_pretrained(name, activation_function="gelu_pytorch_tanh")
     model.resize_token_embeddings(len(vocab))
-    # Centering the head changes no probability, and brings the logits near 0, where bf16 can tell them apart.
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight - model.lm_head.weight.mean(0))
-    model.config.tie_word_embeddings = False
     for config in model.config, model.generation_config:
         config.bos_token_id, config.eos_token_id = None, tokenizer.eos_token_id
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -104,9 +101,9 @@ class World:
     def __init__(self, reference: Path, classifier: str) -> None:
         hf.utils.logging.disable_progress_bar()
         self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(reference)
-        self.reference: Any = hf.AutoModelForCausalLM.from_pretrained(reference, dtype=torch.bfloat16)
+        self.reference: Any = hf.AutoModelForCausalLM.from_pretrained(reference)
         self.critic_tokenizer: Any = hf.AutoTokenizer.from_pretrained(classifier)
-        self.critic = hf.AutoModelForSequenceClassification.from_pretrained(classifier, dtype=torch.bfloat16)
+        self.critic = hf.AutoModelForSequenceClassification.from_pretrained(classifier)
 
     def text(self, reply: Reply) -> str:
         return self.tokenizer.decode(reply.ids, skip_special_tokens=True)
@@ -116,7 +113,7 @@ class World:
         ids = self.critic_tokenizer([opening + reply + "." for opening, reply in zip(openings, replies)]).input_ids
         rewards = torch.zeros(len(ids))
         for batch in by_length(ids, 32):
-            logits = self.critic(**right_padded([ids[i] for i in batch])).logits.float()
+            logits = self.critic(**right_padded([ids[i] for i in batch])).logits
             rewards[batch] = (logits[:, 1] - logits[:, 0]) / 2
         return rewards.tolist()
 
@@ -131,7 +128,7 @@ class World:
         for _ in range(REPLY_TOKENS):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             hidden = model.transformer(ids, cache, attention_mask=mask, position_ids=positions, use_cache=True)[0]
-            logps = model.lm_head(hidden[:, -1]).float().log_softmax(-1)
+            logps = model.lm_head(hidden[:, -1]).log_softmax(-1)
             uniform = torch.rand(len(replies), logps.shape[1], generator=generator)[live]
             ids = (logps - (-uniform.log()).log()).argmax(-1, keepdim=True)
             for i, token, logp in zip(live.tolist(), ids[:, 0].tolist(), logps.gather(1, ids)[:, 0].tolist()):
@@ -150,7 +147,7 @@ class World:
         for batch in by_length(wholes, 32):
             ids = right_padded([wholes[i] for i in batch])["input_ids"]
             logits = self.reference(input_ids=ids[:, :-1], use_cache=False).logits
-            logps = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+            logps = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
             for row, i in zip(logps, batch):
                 sums[i] = row[len(replies[i].prompt) - 1 : len(wholes[i]) - 1].sum().item()
         return sums
@@ -163,7 +160,7 @@ class World:
             wanted = [i for i, mine in enumerate(found) for _ in range(2 - len(mine))]
             if not wanted:
                 break
-            replies = self.sample(self.reference, [openings[i] for i in wanted], f"duels {seed} {attempt}")
+            replies = self.sample(self.reference, [openings[i] for i in wanted], f"pairs {seed} {attempt}")
             for i, reply in zip(wanted, replies):
                 text = self.text(reply)
                 if reply.ids[-1] == self.tokenizer.eos_token_id and text.strip() and "." not in text:

@@ -96,12 +96,12 @@ def plan() -> list[Row]:
         Row("noisy", "DPO-COV", grid(capped, lam=lam, eta=[0.002, 0.002, 0.01, 0.01], omega=omega)),
         Row("noisy", "paper's values", terms={"lam": 0.7, "eta": 5e-4, "omega": 5e-4}),
         Row("noisy", "omega only", grid(noisy, omega=omega)),
-        Row("noisy", "lam only", grid(capped, lam=lam)),
-        Row("noisy", "eta only", grid(noisy, eta=[0.03, 0.01, 0.05, 0.005])),
         Row("scarce", "DPO", grid(scarce)),
         Row("scarce", "eta only", grid(scarce, eta=[0.02, 0.1, 0.02, 0.1])),
         Row("online", "DPO", grid(online)),
         Row("online", "DPO-COV", grid(online, lam=lam, eta=[5e-4, 5e-3, 5e-3, 5e-4], omega=omega)),
+        Row("noisy", "lam only", grid(capped, lam=lam)),
+        Row("noisy", "eta only", grid(noisy, eta=[0.03, 0.01, 0.05, 0.005])),
     ]
 
 
@@ -123,7 +123,7 @@ class Seed:
     def __init__(self, args: Small, seed: int) -> None:
         self.args, self.seed, self.root = args, seed, args.output_dir / f"seed_{seed}"
         self.world = get_world(args.output_dir / "reference", args.classifier)
-        self.common: Flags = {"model": str(args.output_dir / "reference"), "seed": seed, "dtype": "bf16"}
+        self.common: Flags = {"model": str(args.output_dir / "reference"), "seed": seed, "dtype": "fp32"}
 
     def labels(self, name: str) -> Path:
         duels = saved(self.root / "duels.jsonl", lambda: self.world.duels(self.args.pairs, self.seed))

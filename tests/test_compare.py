@@ -81,6 +81,17 @@ def test_every_tuned_row_has_the_same_budget():
     assert {len(row.candidates) for row in small_protocol.plan()} - {0} == {4}
 
 
+def test_runs_that_share_the_reference_pass_equal_a_run_on_its_own(llama, data, tmp_path, monkeypatch):
+    flags = {"model": llama, "dataset": data, "val_fraction": 0, "lr": 0.01}
+    runs.offline.main(runs.offline.Args(**flags, flip_rate=0.5, output_dir=tmp_path / "own"))
+    runs.train(tmp_path, "first", {}, flags)
+    scored, score = [], runs.offline.Policy.score
+    monkeypatch.setattr(runs.offline.Policy, "score", lambda self, pairs: scored.extend(pairs) or score(self, pairs))
+    second = runs.train(tmp_path, "second", {"flip_rate": 0.5}, flags)
+    own, shared = ([line["loss"] for line in read_jsonl(run / "metrics.jsonl")] for run in (tmp_path / "own", second))
+    assert shared == pytest.approx(own, abs=1e-4) and len(scored) == 2  # a check before each checkpoint
+
+
 def test_paper_protocol_on_a_tiny_model(llama, data, reward_model, tmp_path, monkeypatch):
     variants, commands = paper_protocol.variants(1e-2, [0.5], [0.1], [0.1]), []
     few = {"DPO": variants["DPO"][:2], "DPO-COV": variants["DPO-COV"]}
