@@ -99,7 +99,7 @@ def draw(axes: Axes, lines: list[Line], colors: dict[str, str]) -> None:
         name = line["variant"]
         style: dict[str, Any] = {"color": colors[name], "marker": "s" if "audit" in name else "o", "elinewidth": 0.8}
         axes.errorbar(kl, reward, up, across, label=name, linestyle="", **style)
-    axes.set_autoscale_on(False)
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # fitted to the points, and not to the lines below
     for j in range(-1, 5):
         axes.axline((0, j), slope=KL_PRICE, color="0.85", linewidth=0.8, zorder=0)
     axes.set_xlabel("KL from the reference")

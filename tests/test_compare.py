@@ -77,6 +77,12 @@ def test_the_gap_is_closed_seed_by_seed():
     assert small_report.gap_closed(half_way, dpo, ceiling) == (0.5, 0)
 
 
+def test_the_figure_shows_every_point():
+    axes = small_report.Figure().subplots()
+    small_report.draw(axes, [{"variant": "DPO", "seeds": [{"KL": k, "reward": 9} for k in (7, 8)]}], {"DPO": "C0"})
+    assert axes.get_xlim()[0] < 7.5 < axes.get_xlim()[1] and 8 < axes.get_ylim()[0] < 9 < axes.get_ylim()[1]
+
+
 def test_every_tuned_row_has_the_same_budget():
     assert {len(row.candidates) for row in small_protocol.plan()} - {0} == {4}
 
