@@ -98,6 +98,8 @@ def draw(axes: Axes, lines: list[Line], colors: dict[str, str]) -> None:
         (kl, across), (reward, up) = (interval(seed[key] for seed in line["seeds"]) for key in ("KL", "reward"))
         name = line["variant"]
         style: dict[str, Any] = {"color": colors[name], "marker": "s" if "audit" in name else "o", "elinewidth": 0.8}
+        if name == "DPO":  # a ring, since others may fall on the same spot
+            style |= {"markersize": 13, "fillstyle": "none"}
         axes.errorbar(kl, reward, up, across, label=name, linestyle="", **style)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # fitted to the points, and not to the lines below
     for j in range(-1, 5):
