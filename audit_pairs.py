@@ -21,8 +21,9 @@ import tyro
 from torch import Tensor
 
 import offline_dpo_cov as trainer
-from dpo_cov_extras import audit_figure, audit_probe, files, kernels
+from dpo_cov_extras import audit_figure, audit_probe, files
 from dpo_cov_extras.audit_probe import Estimate
+from dpo_cov_extras.fast import kernels
 from offline_dpo_cov import Example, Pair, blame, require, say
 
 OUTPUTS = "pairs.jsonl", "cleaned.jsonl", "audit.png", "audit.json"

@@ -24,7 +24,9 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.shapes import config_of
-from dpo_cov_extras import attention, kernels, memory, packed
+from dpo_cov_extras import memory
+from dpo_cov_extras.fast import attention, kernels, packed
+from dpo_cov_extras.fast.pairs import Probe
 
 GIB = 2**30
 NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # for each weight: 4 bits, an 8-bit scale for every 64, and their scales
@@ -103,7 +105,7 @@ def training_step(model: Any, shapes: list[tuple[int, int, int]], checkpointing:
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     with Counter() as counter:
         with autocast():
-            logps = packed.packed_logps(model, [packed.Probe(*([0] * n for n in shape)) for shape in shapes])
+            logps = packed.packed_logps(model, [Probe(*([0] * n for n in shape)) for shape in shapes])
         logps.sum().backward()
     return counter
 

@@ -35,7 +35,7 @@ import offline_dpo_cov as offline
 import online_dpo_cov as online
 from benchmarks.shapes import config_of
 from benchmarks.width import plain_generate, timed
-from dpo_cov_extras import packed
+from dpo_cov_extras.fast import check, packed
 
 TEMPLATE = "{% for m in messages %}{{ m.content }} </s> {% endfor %}"
 
@@ -112,7 +112,7 @@ class Checks:
     def against_plain(self, name: str, tolerance: float, *flags: str) -> tuple[bool, str]:
         """The run takes the fast path, starts from the plain path's log-probs and gradient, and learns."""
         if not (self.folder / "plain" / "model").exists():
-            with patch.object(packed, "fast_logps", lambda model, plain, *_: (plain, "plain path")):
+            with patch.object(check, "choose_path", lambda *_: (packed.plain_logps, False, "plain path")):
                 self.run("plain")
         said = self.run(name, *flags)
         if "fast path" not in said:
@@ -199,7 +199,9 @@ def sampling_rate(model: Path, dataset: Path, most: int, plain: bool) -> float:
     args = online.OnlineArgs(model=str(model), dataset=str(dataset))
     chat = online.Chat(args.model, args)
     prompts = [chat.encode(example.text) for example in online.Data(args, chat).read()]
-    with patch.object(packed, "fast_logps", lambda model, plain, *_: (plain, "")):  # which leaves the layers alone
+    with patch.object(
+        check, "choose_path", lambda *_: (packed.plain_logps, False, "")
+    ):
         policy = online.Policy(args, chat)
     plain_generate(policy.model, prompts[:2], max_new_tokens=2, pad_token_id=0)
     if plain:

@@ -40,7 +40,7 @@ class ModelJudge(Extension):
         return self.endpoint.identity
 
     def load(self) -> Any:
-        from dpo_cov_extras import kernels  # it imports peft, which takes seconds
+        from dpo_cov_extras.fast import kernels  # it imports peft, which takes seconds
 
         model = super().load()
         kernels.speed_up(model, self.chat.dtype)

@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from dpo_cov_extras import attention
-from dpo_cov_extras.packed import logits_at_once, text_config
+from dpo_cov_extras.fast import attention
+from dpo_cov_extras.fast.packed import logits_at_once, text_config
 
 USABLE = 0.9  # of the memory that the weights leave; the rest is for the libraries' workspaces
 

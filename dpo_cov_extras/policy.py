@@ -23,17 +23,19 @@ class Policy(Extension):
         super().__init__(args, chat)
 
     def prepare(self, chat: Any, checkpointing: bool) -> str:
-        from dpo_cov_extras import memory, packed  # they import peft, which takes seconds
+        from dpo_cov_extras import memory  # it imports peft, which takes seconds
+        from dpo_cov_extras.fast import check
 
         if chat.stored_method:
             quantized.require_gradients(self.model, chat)
         if self.args.shard:
             self.shard(chat.dtype)
         limit = min(self.args.max_length, chat.context)
-        self.logps_of, path = packed.fast_logps(self.model, self.logps_of, chat.dtype, limit)
+        token_logps, is_packed, path = check.choose_path(self.model, chat.dtype, limit)
+        self.logps_of = lambda model, pairs: token_logps(model, pairs).sum(-1)
         budget, is_tight = memory.plan(self.model, chat.dtype, getattr(chat, "longest", limit))
         self.pack_tokens = self.args.pack_tokens or budget
-        if self.args.shard and self.logps_of is not packed.packed_logps:
+        if self.args.shard and not is_packed:
             self.pack_tokens = 1  # here the layers run for each pair, and all processes must run them equally often
         super().prepare(chat, checkpointing or is_tight)
         self.loss_scale = 2.0**14 if chat.dtype == torch.float16 else 1.0

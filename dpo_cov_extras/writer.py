@@ -12,14 +12,15 @@ FINAL = "<|channel|>final<|message|>"
 
 class Writer(Extension):
     def __init__(self, model: Any, chat: Any, temperature: float) -> None:
-        from dpo_cov_extras import kernels, memory  # they import peft, which takes seconds
+        from dpo_cov_extras import memory  # it imports peft, which takes seconds
+        from dpo_cov_extras.fast import kernels
 
         super().__init__(model, chat, temperature)
         kernels.speed_up(model, chat.dtype)
         self.budget = memory.sampling_tokens(model)
 
     def generate_batch(self, jobs: list[Any]) -> list[Any]:
-        from dpo_cov_extras import kernels
+        from dpo_cov_extras.fast import kernels
 
         with kernels.decoding(self.model, self.chat.dtype):
             return list(super().generate_batch(jobs))  # no yield: the caller must never meet the rounded adapters

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
-from dpo_cov_extras import attention, kernels, packed
-from dpo_cov_extras.packed import Probe, fast_logps
+from dpo_cov_extras.fast import attention, kernels, packed
+from dpo_cov_extras.fast.check import choose_path
+from dpo_cov_extras.fast.pairs import Probe
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
@@ -58,13 +59,13 @@ def trainable(model):
 
 
 def plain_logps(model, pairs):
-    sums = []
+    logps = []
     for pair in pairs:
         for reply in (pair.chosen, pair.rejected):
             ids = torch.tensor([[*pair.prompt, *reply]], device=model.device)
             logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0, -len(reply) :]
-            sums.append(-F.cross_entropy(logits.float(), ids[0, -len(reply) :], reduction="sum"))
-    return torch.stack(sums).view(-1, 2)
+            logps.append(-F.cross_entropy(logits.float(), ids[0, -len(reply) :], reduction="none"))
+    return torch.nn.utils.rnn.pad_sequence(logps, batch_first=True).unflatten(0, (-1, 2))
 
 
 def random_pairs(shapes=((13, 9, 17), (1, 1, 2), (4, 20, 1))):
@@ -106,7 +107,7 @@ def turn_on_checkpointing(model):
 def test_logps_and_gradients_equal_the_plain_forward(kind, rank):
     model = tiny_model(kind, rank)
     expected = values_and_gradient(plain_logps, model)
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, _, phrase = choose_path(model, torch.float32, 64)
     assert logps is (packed.packed_logps if kind in PACKED else packed.unpacked_logps), phrase
     assert phrase.startswith("fast path" if kind in PACKED else "plain path, since")
     if not rank:
@@ -120,7 +121,7 @@ def test_a_multimodal_class_is_packed():
     config = hf.Gemma3Config(text_config=tiny_config("gemma3_text").to_dict(), vision_config=vision)
     model = hf.Gemma3ForConditionalGeneration(config).to(DEVICE).eval()
     expected = plain_logps(model, random_pairs())
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, _, phrase = choose_path(model, torch.float32, 64)
     assert phrase == "fast path" and torch.allclose(logps(model, random_pairs()), expected, atol=1e-3)
 
 
@@ -130,7 +131,7 @@ def test_a_multimodal_class_is_packed():
 def test_half_precision_is_close_to_fp32(rank, dtype):
     model = tiny_model(rank=rank, dtype=dtype)
     expected = values_and_gradient(plain_logps, copy.deepcopy(model).float())
-    logps, phrase = fast_logps(model, plain_logps, dtype, 64)
+    logps, _, phrase = choose_path(model, dtype, 64)
     values, gradient = values_and_gradient(logps, model, dtype)
     assert phrase == "fast path" and values.dtype == gradient.dtype == torch.float32
     assert torch.allclose(values, expected[0], atol=0.3)
@@ -140,17 +141,17 @@ def test_half_precision_is_close_to_fp32(rank, dtype):
 def test_the_check_leaves_no_gradient_and_draws_no_random_number():
     model = tiny_model()
     state = torch.get_rng_state()
-    fast_logps(model, plain_logps, torch.float32, 64)
+    choose_path(model, torch.float32, 64)
     assert all(weight.grad is None for weight in model.parameters()) and torch.equal(state, torch.get_rng_state())
 
 
 def test_the_shortest_limit_is_packed():
-    assert fast_logps(tiny_model("gpt2", max_position_embeddings=2), plain_logps, torch.float32, 2)[1] == "fast path"
+    assert choose_path(tiny_model("gpt2", max_position_embeddings=2), torch.float32, 2).name == "fast path"
 
 
 def test_a_leak_is_caught_even_in_bf16():
     model = tiny_model("lfm2", dtype=torch.bfloat16, initializer_range=0.02)
-    assert "carry state" in fast_logps(model, plain_logps, torch.bfloat16, 64)[1]
+    assert "carry state" in choose_path(model, torch.bfloat16, 64).name
 
 
 def test_positions_that_depend_on_the_row_are_caught_even_in_bf16():
@@ -158,18 +159,18 @@ def test_positions_that_depend_on_the_row_are_caught_even_in_bf16():
     rotary = model.base_model.model.model.rotary_emb
     own = rotary.forward
     rotary.forward = lambda x, position_ids: own(x, torch.arange(x.shape[1], device=DEVICE)[None])
-    assert "ignores position_ids" in fast_logps(model, plain_logps, torch.bfloat16, 64)[1]
+    assert "ignores position_ids" in choose_path(model, torch.bfloat16, 64).name
 
 
 @pytest.mark.parametrize("limit, phrase", [(32, "fast path"), (33, "changes with the longest sequence")])
 def test_longrope_is_packed_only_within_its_first_range(limit, phrase):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32)
-    assert phrase in fast_logps(model, plain_logps, torch.float32, limit)[1]
+    assert phrase in choose_path(model, torch.float32, limit).name
 
 
 def test_sinks_are_refused_by_name():
-    assert "'s_aux'" in fast_logps(tiny_model("gpt_oss"), plain_logps, torch.float32, 64)[1]
+    assert "'s_aux'" in choose_path(tiny_model("gpt_oss"), torch.float32, 64).name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -178,13 +179,13 @@ def test_a_wrong_scale_or_window_is_caught(monkeypatch, fault, dtype):
     right = attention.packed_attention
     monkeypatch.setattr(attention, "packed_attention", lambda *args, **options: right(*args, **options | fault))
     model = tiny_model("mistral", dtype=dtype, sliding_window=40, initializer_range=0.02)
-    assert "attention would be off" in fast_logps(model, plain_logps, dtype, 512)[1]
+    assert "attention would be off" in choose_path(model, dtype, 512).name
 
 
 def test_an_unknown_change_to_the_logits_leaves_the_scripts_own_function():
     model = tiny_model("falcon_h1", 0, lm_head_multiplier=3.0, mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8)
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
-    assert logps is plain_logps and "held whole" in phrase
+    logps, _, phrase = choose_path(model, torch.float32, 64)
+    assert logps is packed.plain_logps and "held whole" in phrase
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
@@ -192,7 +193,7 @@ def test_an_unknown_change_to_the_logits_leaves_the_scripts_own_function():
 def test_logits_are_neither_held_whole_nor_kept_for_the_backward_pass(monkeypatch, kind, rank):
     monkeypatch.setattr(packed, "logits_at_once", lambda device: 50 * 20_000)
     model, pairs = tiny_model(kind, rank, vocab_size=20_000), random_pairs([(4, 200, 200)])
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 512)
+    logps, *_ = choose_path(model, torch.float32, 512)
     assert saved_numbers(logps, model, pairs) < 400 * 20_000 / 4
     assert saved_numbers(plain_logps, model, pairs) > 400 * 20_000
     rows = []
@@ -204,7 +205,7 @@ def test_logits_are_neither_held_whole_nor_kept_for_the_backward_pass(monkeypatc
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_everything_runs_inside_one_call_of_the_root(kind):
     model, events = tiny_model(kind), []
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, *_ = choose_path(model, torch.float32, 64)
     model.register_forward_pre_hook(lambda *_: events.append("enter"))
     model.get_output_embeddings().register_forward_hook(lambda *_: events.append("head"))
     model.register_forward_hook(lambda *_: events.append("leave"))
@@ -219,7 +220,7 @@ def test_generating_and_saving_work_between_a_forward_and_its_backward(kind, ran
     options = {"input_ids": ids, "attention_mask": ids > 0, "max_new_tokens": 8, "pad_token_id": 0}
     expected, replies = values_and_gradient(plain_logps, model), model.generate(**options)
     model.save_pretrained(tmp_path / "before")
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, *_ = choose_path(model, torch.float32, 64)
     turn_on_checkpointing(model)
 
     def interrupted(model, pairs):
@@ -240,8 +241,8 @@ def test_peft_can_still_disable_and_merge_an_adapter(lora):
     adapted = plain_logps(model, pairs)
     with model.disable_adapter():
         bare = plain_logps(model, pairs)
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
-    assert (adapted - bare).abs().max() > 0.1 and torch.allclose(logps(model, pairs), adapted, atol=1e-3)
+    logps, *_ = choose_path(model, torch.float32, 64)
+    assert (adapted - bare).abs().max() > 0.05 and torch.allclose(logps(model, pairs), adapted, atol=1e-3)
     with model.disable_adapter():
         assert torch.allclose(logps(model, pairs), bare, atol=1e-3)
     model.merge_adapter()
@@ -253,7 +254,7 @@ def test_peft_can_still_disable_and_merge_an_adapter(lora):
 def test_swapped_weights_take_effect_at_once(rank):
     model = tiny_model(rank=rank)
     untouched = copy.deepcopy(model)
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, *_ = choose_path(model, torch.float32, 64)
     for weight, twin in zip(trainable(model), trainable(untouched)):
         weight.data = twin.data = 1.5 * weight.data
     assert_same(values_and_gradient(logps, model), values_and_gradient(plain_logps, untouched))
@@ -266,7 +267,7 @@ def test_a_torch_without_onednn_takes_the_fast_path(monkeypatch):
         monkeypatch.setattr(module, "has_onednn", inspect.unwrap(kernels.has_onednn))
     model = tiny_model()
     expected = values_and_gradient(plain_logps, model)
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, _, phrase = choose_path(model, torch.float32, 64)
     assert phrase == "fast path"
     assert_same(values_and_gradient(logps, model), expected)
 
@@ -295,7 +296,7 @@ def test_each_devices_way_through_attention_equals_the_plain_forward(monkeypatch
     monkeypatch.setattr(attention, "MOST_KEYS_KEPT", 10)
     model, pairs = tiny_model(kind), random_pairs([(13, 9, 17), (1, 1, 2), (4, 40, 1), (20, 3, 2), (2, 2, 30)])
     expected = values_and_gradient(plain_logps, model, pairs=pairs)
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, _, phrase = choose_path(model, torch.float32, 64)
     assert phrase == "fast path"
     assert_same(values_and_gradient(logps, model, pairs=pairs), expected)
 
@@ -303,7 +304,7 @@ def test_each_devices_way_through_attention_equals_the_plain_forward(monkeypatch
 def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
     monkeypatch.setattr(attention, "device_kind", lambda _: "cuda")
     model, calls, kernel = tiny_model(num_hidden_layers=1), [], F.scaled_dot_product_attention
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, *_ = choose_path(model, torch.float32, 64)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or kernel(*a, **k))
     logps(model, random_pairs([(4, n, 60 - n) for n in range(5, 55)]))
     assert len(calls) == 3 and all(call["is_causal"] and not call.get("enable_gqa") for call in calls)
@@ -313,14 +314,14 @@ def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
 def test_capped_attention_keeps_no_scores(monkeypatch, device):
     monkeypatch.setattr(attention, "device_kind", lambda _: device)
     model = tiny_model("gemma2", sliding_window=4096)
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 1024)
+    logps, *_ = choose_path(model, torch.float32, 1024)
     short, long = (saved_numbers(logps, model, random_pairs([(4, n, n)])) for n in (200, 400))
     assert long < 2.05 * short
 
 
 def test_an_mlp_keeps_two_wide_tensors_and_an_unknown_one_is_left_alone():
     model, pairs = tiny_model(intermediate_size=4096, num_hidden_layers=1), random_pairs([(10, 20, 20)])
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, *_ = choose_path(model, torch.float32, 64)
     assert 2 * 50 * 4096 < saved_numbers(logps, model, pairs) < 3 * 50 * 4096
     other = tiny_model("phi3")
     kernels.speed_up(other, torch.float32)
@@ -331,7 +332,7 @@ def test_a_faster_layer_that_is_wrong_is_taken_out_again(monkeypatch):
     right, model = kernels.lora_down, tiny_model()
     monkeypatch.setattr(kernels, "lora_down", lambda *inputs: 2 * right(*inputs))
     expected = values_and_gradient(plain_logps, model)
-    logps, phrase = fast_logps(model, plain_logps, torch.float32, 64)
+    logps, _, phrase = choose_path(model, torch.float32, 64)
     assert "off by" in phrase
     assert_same(values_and_gradient(logps, model), expected)
 

@@ -5,7 +5,7 @@ import torch
 
 import offline_dpo_cov
 from benchmarks import count, gpu
-from dpo_cov_extras import packed
+from dpo_cov_extras.fast import packed
 
 
 @pytest.fixture

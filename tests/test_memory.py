@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers as hf
 from test_fast_path import (
-    plain_logps,
     random_pairs,
     saved_numbers,
     tiny_model,
@@ -13,7 +12,7 @@ from test_fast_path import (
 )
 
 from dpo_cov_extras import memory
-from dpo_cov_extras.packed import fast_logps
+from dpo_cov_extras.fast.check import choose_path
 
 GB = 2**30
 
@@ -32,7 +31,7 @@ def give(monkeypatch, total, free):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "qwen3_5_text"])
 def test_two_short_passes_foretell_what_a_long_pair_keeps(kind):
     model = tiny_model(kind, hidden_size=256, head_dim=64, intermediate_size=768)
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 1024)
+    logps, *_ = choose_path(model, torch.float32, 1024)
     fixed, per_token = memory.saved_bytes(model, torch.float32, 1024)
     kept = 4 * saved_numbers(logps, model, random_pairs([(10, 1000, 1000)]))
     assert kept / 1.4 < fixed + 2010 * per_token < 2 * kept
@@ -59,7 +58,7 @@ def test_the_plan_for_an_8b_model(monkeypatch, total, free, limit, expected):
 @pytest.mark.gpu
 def test_a_tiny_model_is_checkpointed_only_when_memory_is_short_and_no_bit_changes(monkeypatch):
     model = tiny_model()
-    logps, _ = fast_logps(model, plain_logps, torch.float32, 512)
+    logps, *_ = choose_path(model, torch.float32, 512)
     tokens, checkpointing = memory.plan(model, torch.float32, 512)
     assert tokens >= 1024 and not checkpointing
     expected = values_and_gradient(logps, model)

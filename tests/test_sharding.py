@@ -49,8 +49,8 @@ CASES = {
 def train(flags):
     with pytest.MonkeyPatch.context() as patch:
         if flags.pop("cannot_pack", False):  # the check fails in mid-layer, and only the script's own function is left
-            patch.setattr("dpo_cov_extras.attention.packed_attention", mock.Mock(side_effect=TypeError))
-            patch.setattr("dpo_cov_extras.packed.unpacked_logps", mock.Mock(side_effect=TypeError))
+            patch.setattr("dpo_cov_extras.fast.attention.packed_attention", mock.Mock(side_effect=TypeError))
+            patch.setattr("dpo_cov_extras.fast.packed.unpacked_logps", mock.Mock(side_effect=TypeError))
         dpo.main(dpo.Args(**flags | {"output_dir": Path(flags["output_dir"])}))
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from dpo_cov_extras.kernels import has_onednn, product
+from dpo_cov_extras.fast.kernels import has_onednn, product
 
 # What a model may hand to its attention without changing the result.
 HARMLESS = ("position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states", "return_dict")
