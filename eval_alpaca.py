@@ -24,7 +24,6 @@ import asyncio
 import csv
 import gc
 import hashlib
-import importlib.util
 import inspect
 import json
 import math
@@ -59,8 +58,6 @@ NEEDS_ADD_ON = "needs the add-on: copy the folder dpo_cov_extras beside this scr
 
 def extended(module: str) -> Callable[[Any], Any]:
     """Where the add-on is present, a class is extended by its namesake in dpo_cov_extras/<module>.py."""
-    if importlib.util.find_spec("dpo_cov_extras"):
-        return partial(importlib.import_module("dpo_cov_extras").extend, module)
     return lambda cls: cls
 
 

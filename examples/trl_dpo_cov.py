@@ -15,7 +15,6 @@ from torch import Tensor
 from trl import DPOConfig, DPOTrainer
 
 
-# --- begin loss (owner: offline_dpo_cov.py) ---
 def dpo_cov_loss(
     logp: Tensor,
     ref_logp: Tensor,
@@ -40,9 +39,6 @@ def dpo_cov_loss(
     regularizer = -beta * eta * (torch.as_tensor(anchor).to(logp) * logp).sum(-1)  # against overoptimization
     parts = {"z": z, "xi": xi, "preference": preference, "noise": noise, "regularizer": regularizer}
     return preference + noise + regularizer, parts
-
-
-# --- end loss ---
 
 
 @dataclass

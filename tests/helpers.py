@@ -1,9 +1,11 @@
 import importlib.util
 import json
+import os
 import random
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -25,14 +27,15 @@ def load_source(name, path):
     return module
 
 
+def load_copy(name, path, is_alone):
+    with mock.patch.dict(os.environ, DPO_COV_ALONE=str(int(is_alone))):
+        return load_source(name, path)
+
+
 @cache
 def alone(script):
     """The script as it is when copied without the add-on."""
-    add_on, sys.modules["dpo_cov_extras"] = importlib.import_module("dpo_cov_extras"), None
-    try:
-        return load_source(f"{script}_alone", ROOT / f"{script}.py")
-    finally:
-        sys.modules["dpo_cov_extras"] = add_on
+    return load_copy(f"{script}_alone", ROOT / f"{script}.py", is_alone=True)
 
 
 def said(role, content):
@@ -41,22 +44,21 @@ def said(role, content):
 
 def chat_of(model, script=None, **flags):
     script = script or importlib.import_module("offline_dpo_cov")
-    return script.Chat(model, script.Args(**flags))
+    return script.Chat(script.Args(model, **flags))
 
 
 def load_pairs(model, path, script=None, **flags):
-    """The pairs in the file's order, and the Data that read them."""
+    """The pairs in the file's order, and the rows that were skipped or cut, by reason."""
     script = script or importlib.import_module("offline_dpo_cov")
-    args = script.Args(dataset=str(path), **flags)
-    data = script.Data(args, script.Chat(model, args))
-    pairs = list(data.tokenize(data.read()))
-    data.report(len(pairs), "pairs")
-    return pairs, data
+    args = script.Args(model, str(path), **flags)
+    with mock.patch.object(script, "report_rows", wraps=script.report_rows) as report:
+        pairs = script.make_pairs(script.read_rows(args), script.Chat(args), args)
+    return pairs, dict(report.call_args.args[2])
 
 
 def load_texts(model, path, script=None, **flags):
-    pairs, data = load_pairs(model, path, script, **flags)
-    return [[data.chat.tokenizer.decode(list(ids)) for ids in (p.prompt, p.chosen, p.rejected)] for p in pairs]
+    decode = chat_of(model).tokenizer.decode
+    return [decode([p.prompt, p.chosen, p.rejected]) for p in load_pairs(model, path, script, **flags)[0]]
 
 
 def snapshot(folder):

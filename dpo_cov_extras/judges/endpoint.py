@@ -4,16 +4,19 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import openai
 
-from dpo_cov_extras import Messages, say
-
-Reader = Callable[[float, float, str], float | None]  # the chances of A and B, and the text, to P(A)
+from dpo_cov_extras import migrations
+from dpo_cov_extras.console import fail, require, say
+from dpo_cov_extras.data.shapes import Messages
+from dpo_cov_extras.judges.duels import Duel, Verdict
+from dpo_cov_extras.judges.pairwise import Question, Texts, read_verdict
+from dpo_cov_extras.storage import Cache
 
 RETRIES = 14  # the client waits up to 8 seconds between tries, so this rides out a minute and more
 TIMEOUT = 300  # seconds for one answer, reasoning included
@@ -28,34 +31,36 @@ GREETING = (
 class Endpoint:
     """One short first call shows that the server answers, which options it takes, and which model it is."""
 
-    def __init__(self, name: str, concurrency: int, read_verdict: Reader) -> None:
-        if not {"OPENAI_API_KEY", "OPENAI_BASE_URL"} & set(os.environ):
-            raise ValueError("set OPENAI_API_KEY or OPENAI_BASE_URL")
-        if concurrency < 1:
-            raise ValueError("--judge-concurrency must be 1 or more")
+    def __init__(self, name: str, question: Question, cache: Cache, concurrency: int) -> None:
+        is_set = {"OPENAI_API_KEY", "OPENAI_BASE_URL"} & set(os.environ)
+        require(is_set, f"the judge {name}: set OPENAI_API_KEY or OPENAI_BASE_URL")
+        require(concurrency > 0, "--judge-concurrency must be 1 or more")
         key = os.environ.get("OPENAI_API_KEY", "").strip() or "unused"
         self.client = openai.OpenAI(api_key=key, max_retries=RETRIES, timeout=TIMEOUT)
-        self.model, self.concurrency, self.read_verdict = name.removeprefix("openai:"), concurrency, read_verdict
-        self.trouble = ""
+        self.model, self.question, self.cache, self.concurrency = (
+            name.removeprefix("openai:"),
+            question,
+            cache,
+            concurrency,
+        )
         notice = threading.Timer(5, say, [f"Waiting for the judge {name}; it is tried again for over a minute"])
         notice.start()
         try:
             reply = self.settle_options()
         except openai.OpenAIError as error:
-            raise ValueError(self.describe(error)) from None
+            fail(f"the judge {name}: {self.describe(error)}")
         finally:
             notice.cancel()
 
         served, listed = getattr(reply, "model", None) or self.model, self.listed_models()
-        address = [name, str(self.client.base_url)]
         only_model = listed if len(listed) == 1 else None  # such a server answers to any name
-        self.identity = [*address, served, listed.get(self.model, only_model)]
-        # Release 0.1.0 noted no model, and took any letter among the top log-probs. Its answers still hold if the
-        # name is the model's own, and the judge opens with the letter or gives no log-probs.
-        is_named = served.startswith(self.model) and (not listed or self.model in listed)
+        context = [name, str(self.client.base_url), served, listed.get(self.model, only_model), question.text]
         choice = reply.choices[0] if getattr(reply, "choices", None) else None
-        was_read_rightly = choice and (sum(letter_chances(choice)) > 0.5 or not top_logprobs(choice))
-        self.old_identity = address if is_named and was_read_rightly else None
+        opens_with_letter = bool(choice and (sum(letter_chances(choice)) > 0.5 or not top_logprobs(choice)))
+        self.contexts = migrations.endpoint_contexts(context, self.model, listed, opens_with_letter)
+
+    def compare(self, duels: Sequence[Duel]) -> list[Verdict]:
+        return self.question.in_both_orders(duels, lambda jobs: self.cache.recall(self.contexts, jobs, self.ask_all))
 
     def settle_options(self) -> Any:
         """Keep as many of the options as the server takes."""
@@ -91,24 +96,24 @@ class Endpoint:
                 choice = self.call(messages, options).choices[0]
                 text, is_cut = choice.message.content or "", choice.finish_reason == "length"
             except Exception as error:  # whatever the server sent, it was no verdict
-                self.trouble = self.describe(error)
+                self.question.last_answer = self.describe(error)
                 return None
-            if (p := self.read_verdict(*letter_chances(choice), "" if is_cut else text)) is not None:
+            if (p := read_verdict(*letter_chances(choice), "" if is_cut else text)) is not None:
                 if is_retry:
                     self.options = options  # it needs the room, so stop paying for cut answers
                 return p
-            self.trouble = text.replace(self.client.api_key, "***")
+            self.question.last_answer = text.replace(self.client.api_key, "***")
         return None
 
-    def compare(self, fill: Callable[..., Messages], jobs: list[Any]) -> Iterator[tuple[Any, float]]:
+    def ask_all(self, jobs: list[Texts]) -> Iterator[tuple[Texts, float]]:
         """P(A) for each (prompt, a, b) that gets a verdict. It gives up once so many have failed that the run must."""
         waiting, stop = iter(jobs), threading.Event()
-        answers: SimpleQueue[tuple[Any, float | None] | None] = SimpleQueue()
+        answers: SimpleQueue[tuple[Texts, float | None] | None] = SimpleQueue()
 
         def work() -> None:
             try:
                 while not stop.is_set() and (job := next(waiting, None)):
-                    answers.put((job, self.ask(fill(*job))))
+                    answers.put((job, self.ask(self.question.fill(*job))))
             finally:
                 answers.put(None)
 

@@ -1,17 +1,19 @@
 """Other shapes of row, turned into TRL's: a prompt, a chosen and a rejected reply, and perhaps tools.
 
-Every field that could be part of the prompt is used, or stays in the row, where the script names it as unused.
+Every field that could be part of the prompt is used, or stays in the row, and is then named as unused.
 """
 
 import ast
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from dpo_cov_extras import Messages, Skip
+from dpo_cov_extras.data.files import MAX_ROW
 
 Row = dict[str, Any]
+Messages = list[dict[str, Any]]
 
 QUESTION_PARTS = "instruction", "prompt", "question", "context", "input"  # joined in this order
 REPLY_NAMES = {
@@ -20,6 +22,37 @@ REPLY_NAMES = {
 }
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "developer": "system"}
 TIES = re.compile(r"(tie|draw|equal|same|both|neither|none)\b.*|0\.5")
+
+
+class Skip(ValueError):
+    """A row that is well formed and cannot be used. It is counted, where any other ValueError stops the run."""
+
+
+@dataclass
+class Example:
+    prompt: Messages
+    replies: Messages  # the chosen one first; fewer than two if the row lacks them
+    tools: list[Row] | None
+    unused: set[str]  # columns
+
+
+def parse(columns: Row, renamed: Sequence[str] = ()) -> Example:
+    """The turns that both sides of a row share, and the last turn of each. `renamed` is --columns."""
+    row = {key.strip().lower(): value for key, value in columns.items() if value not in (None, "", [])}
+    row = standard_row(row, renamed)
+    chats = [row[side] for side in ("chosen", "rejected") if side in row]
+    if any(chat[-1]["role"] != "assistant" for chat in chats):
+        raise Skip("a chat does not end with the assistant")
+    if any(chat[:-1] != chats[0][:-1] for chat in chats):
+        raise Skip("the chats differ before the last turn")
+    turns = chats[0] if chats else row["prompt"]
+    if not any(turn["content"].strip() for turn in turns if turn["role"] == "user"):
+        raise Skip("no prompt")
+    prompt = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+    replies = [chat[-1] for chat in chats if chat[-1]["content"].strip() or "tool_calls" in chat[-1]]
+    if sum(len(turn["content"]) for turn in prompt + replies) > MAX_ROW:
+        raise ValueError(f"over {MAX_ROW:,} characters")
+    return Example(prompt, replies, row.get("tools"), row.keys() - {"prompt", "chosen", "rejected", "tools"})
 
 
 def standard_row(row: Row, columns: Sequence[str] = ()) -> Row:

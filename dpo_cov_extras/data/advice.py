@@ -4,15 +4,12 @@ import re
 import shlex
 from typing import Any
 
-from dpo_cov_extras.shapes import QUESTION_PARTS, read_winner
+from dpo_cov_extras.data.shapes import QUESTION_PARTS, Skip, read_winner
 
 
-def explain(notes: dict[str, list[int]], count: int, first_row: dict[str, Any]) -> str:
-    if not count:
-        return "it is empty"
-    skips = {note.removeprefix("skipped, "): len(rows) for note, rows in notes.items() if "skipped" in note}
+def explain(skips: dict[str, int], count: int, first_row: dict[str, Any]) -> str:
     if not skips:
-        return "every prompt is held out; lower --val-fraction"
+        return "it is empty, or the script left every row out"
     cause = max(skips, key=lambda note: skips[note])
     found = f"{skips[cause]} of {count} rows were skipped: {cause}."
     if "template" in cause:
@@ -54,8 +51,8 @@ def guess_columns(row: dict[str, Any]) -> dict[str, str]:
         guess |= {"a": twins[0], "b": twins[1], "winner": labels[0]}
         try:
             read_winner(row[labels[0]], "", twins[0], twins[1])
+        except Skip:
+            pass  # the first row is a tie
         except ValueError:
             guess["winner"] += ":LABEL_IF_A_WON/LABEL_IF_B_WON"
-        except UserWarning:
-            pass  # the first row is a tie
     return guess

@@ -1,55 +1,50 @@
-"""Chat templates that need more than the plain rule: tools, reasoning, and turns that move.
-
-The rule stands: the prompt is the generation prompt, and the reply is all of the reply and one terminator.
-"""
+"""A row's token ids. Training sees what inference sees: the generation prompt, all of the reply, one terminator."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from dpo_cov_extras import Messages, Skip
+from dpo_cov_extras.console import say
+from dpo_cov_extras.data import shapes
+from dpo_cov_extras.data.shapes import Example, Messages, Skip
+from dpo_cov_extras.data.templates import BREAK, QUESTION, Template
+from dpo_cov_extras.flags import TrainerFlags
 
-QUESTION = {"role": "user", "content": "(question)"}
-SWITCH = re.compile(r"^\{%- set enable_thinking = \w+ %\}\{%- set thinking = \w+ %\}")
-CLOSING = "{{ '\\n</think>\\n\\n' if add_generation_prompt }}"
+TEMPLATED = re.compile(
+    r"\s*(<s>|<bos>)?(<\|(im_start|begin_of_text|start_header_id|system|user)\|>|\[INST\]|<start_of_turn>)"
+)
 
 
-def choose(chat: Any, file: Path | None, thinking: str) -> None:
-    """Write --chat-template and --thinking into the tokenizer's template, so the saved model is asked as it learned."""
-    tokenizer = chat.tokenizer
-    if chat.template_file and chat.template_file.endswith("tekken.json"):  # Mistral's own format
-        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+class Chat(Template):
+    def __init__(self, args: TrainerFlags) -> None:
+        super().__init__(args.model, args)
+        self.columns, self.has_warned = args.columns, False
 
-        converted = convert_tekken_tokenizer(chat.template_file)
-        tokenizer.add_special_tokens({name: getattr(converted, name) for name in ("bos_token", "eos_token")})
-        tokenizer.chat_template = converted.chat_template
-        if not (tokenizer.chat_template or file):
-            raise ValueError("it is made from tekken.json by mistral-common: pip install mistral-common")
-    elif chat.template_file:  # a multimodal model keeps it for its processor
-        tokenizer.chat_template = json.loads(Path(chat.template_file).read_bytes())["chat_template"]
-    if file:
-        tokenizer.chat_template = file.read_text("utf-8-sig")
-    if thinking == "auto":
-        return
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    if "think" not in template:
-        raise ValueError("--thinking has nothing to switch in it")
-    template = SWITCH.sub("", template).removesuffix(CLOSING)  # a saved model may have been switched before
+    def parse(self, row: dict[str, Any]) -> Example:
+        return shapes.parse(row, self.columns)
 
-    def switched(on: bool) -> str:
-        return "".join(f"{{%- set {name} = {on} %}}" for name in ("enable_thinking", "thinking")) + template
+    def encode(self, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
+        """The ids of the prompt, and of each reply that the row has. The template is checked, not trusted."""
+        example = self.parse(row)
+        if self.tokenizer.chat_template and any(TEMPLATED.match(turn["content"]) for turn in example.prompt):
+            raise Skip("the template would wrap text that has been through a template; give raw messages")
+        text = self.render(example.prompt, tools=example.tools)
+        check_prompt(text.replace(BREAK, ""), example.prompt, example.tools)
+        written = [reply_text(self, reply) for reply in example.replies]
+        if any(not part.isascii() and re.search("[\ud800-\udfff]", part) for part in (text, *written)):
+            raise Skip("broken Unicode")
+        if not self.has_warned and text.rstrip().endswith("<think>") and not all("</think>" in r for r in written):
+            self.has_warned = True
+            say("Some replies answer inside the <think> that the prompt opens; --thinking off closes it first")
+        return self.tokenize(text), [self.reply_ids(text, reply) for reply in written]
 
-    tokenizer.chat_template = switched(True)
-    if thinking == "off":
-        reasoning_prompt, tokenizer.chat_template = chat.render([QUESTION]), switched(False)
-        prompt = chat.render([QUESTION])
-        if prompt.rstrip().endswith("<think>"):  # it has no switch: close what it opens
-            tokenizer.chat_template = switched(False).removesuffix("\n") + CLOSING
-        elif prompt == reasoning_prompt and not prompt.rstrip().endswith("</think>"):
-            raise ValueError("--thinking has nothing to switch in it")
+    def reply_ids(self, prompt: str, reply: str) -> list[int]:
+        start, ids = self.tokenize(prompt[-32:]), self.tokenize(prompt[-32:] + reply)
+        if ids[: len(start)] != start:  # a token merged across the seam; with a noncharacter, none can
+            start, ids = self.tokenize("\ufdd1"), self.tokenize("\ufdd1" + reply)
+        return ids[len(start) :]
 
 
 def shows(text: str, part: str) -> bool:
@@ -82,7 +77,7 @@ def check_prompt(text: str, prompt: Messages, tools: Any) -> None:
             raise Skip(f"the template drops {what}")
 
 
-def reply_text(chat: Any, reply: dict[str, Any]) -> str:
+def reply_text(chat: Template, reply: dict[str, Any]) -> str:
     """A reply as the model would write it after the generation prompt, with its terminator.
 
     It is rendered after a stand-in question, since some templates move earlier turns once a reply follows them.
@@ -98,7 +93,7 @@ def reply_text(chat: Any, reply: dict[str, Any]) -> str:
         raise Skip("the template turns reasoning off, and a reply reasons: pass --thinking on")
 
     def is_whole(text: str) -> bool:
-        text, tags = text.replace(chat.BREAK, ""), content.count("</think>")
+        text, tags = text.replace(BREAK, ""), content.count("</think>")
         parts = [*re.split("</?think>", content), reasoning, *call_parts(reply)]
         has_its_tags = is_closed or tags <= text.count("</think>") <= max(tags, 1)
         return has_its_tags and all(shows(text, part) for part in parts)

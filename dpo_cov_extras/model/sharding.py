@@ -21,9 +21,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map_only
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dpo_cov_extras import is_main
-
-HASHED = 256  # the leading values of each weight, by which a script's Policy recognizes its reference
+from dpo_cov_extras.model.policy import HASHED
+from dpo_cov_extras.model.source import Source
+from dpo_cov_extras.processes import is_main
 
 
 def my_rows(whole: Tensor) -> Tensor:
@@ -41,11 +41,11 @@ def hollow_out(weight: Tensor) -> None:
     weight.data = hollow
 
 
-def load_my_rows(load: Callable[[], Any], chat: Any) -> Any:
+def load_my_rows(load: Callable[[], Any], source: Source) -> Any:
     """The model that `load` puts on the CPU, with each matrix hollowed out as it arrives. Only `shard` can use it."""
-    if chat.adapter and not acts_by_rows(chat.adapter):
+    if source.adapter and not acts_by_rows(source.adapter):
         return load()
-    vocabulary = chat.config.get_text_config().vocab_size
+    vocabulary = source.config.get_text_config().vocab_size
 
     def on_arrival(module: torch.nn.Module, name: str, weight: Tensor) -> None:
         is_embedding = isinstance(module, torch.nn.Embedding) or vocabulary in weight.shape  # may be tied, or resized

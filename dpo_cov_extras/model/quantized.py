@@ -1,11 +1,14 @@
 """Frozen weights in few bits: those of --load-in-4bit, and of checkpoints that are quantized already."""
 
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dpo_cov_extras import fail
+from dpo_cov_extras.console import fail
+
+if TYPE_CHECKING:
+    from dpo_cov_extras.model.source import Source
 
 
 def nf4_settings(adapter: dict[str, Any]) -> dict[str, Any]:
@@ -37,15 +40,15 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
             layer.support_avx512bf16_for_cpu = False  # in eval mode it would switch to a bf16 kernel with no gradient
 
 
-def require_gradients(model: Any, chat: Any) -> None:
+def require_gradients(model: Any, source: "Source") -> None:
     """A kernel made for inference drops the gradient in silence, and the residual stream would hide that."""
     adapted = [layer for layer in model.modules() if getattr(layer, "lora_A", None)]
     kinds = {type(layer.base_layer): layer for layer in adapted}
     quantizer = getattr(model, "hf_quantizer", None)
     has_gradients = quantizer is None or quantizer.is_trainable
     for layer in kinds.values() if has_gradients else ():
-        x = torch.ones(1, 2, layer.in_features, dtype=chat.dtype, device=chat.device, requires_grad=True)
+        x = torch.ones(1, 2, layer.in_features, dtype=source.dtype, device=source.device, requires_grad=True)
         has_gradients = has_gradients and layer.base_layer(x).requires_grad
     if not has_gradients:
         advice = "give its unquantized model, with --load-in-4bit to save memory"
-        fail(f"{chat.base} is quantized by {chat.stored_method}, which passes no gradient here: {advice}")
+        fail(f"{source.base} is quantized by {source.stored_method}, which passes no gradient here: {advice}")

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-MAX_ROW = 2_000_000  # characters of content; the scripts check that, and here the raw text is bounded
+MAX_ROW = 2_000_000  # characters of content; shapes.py checks that, and here the raw text is bounded
 TEXT_FILE = re.compile(r"\.(jsonl?|csv|tsv|txt)(\.gz)?$", re.IGNORECASE)
 
 

@@ -1,0 +1,136 @@
+"""A model's tokenizer and chat template: from messages to text, from text to ids, and back."""
+
+import json
+import re
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dpo_cov_extras.console import blame
+from dpo_cov_extras.data.shapes import Messages, Skip
+from dpo_cov_extras.flags import ModelFlags
+from dpo_cov_extras.model.source import Source
+
+BREAK = "\ufdd0"  # a Unicode noncharacter, which no real text holds
+QUESTION = {"role": "user", "content": "(question)"}
+PLAIN = (  # without a template, a lone prompt is continued as it stands and a dialogue names its speakers
+    "{% if messages | length == (1 if add_generation_prompt else 2) %}{{ messages | join(attribute='content') }}"
+    "{% else %}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '' if loop.last else '\n\n' }}{% endfor %}"
+    "{{ '\n\nassistant:' if add_generation_prompt }}{% endif %}"
+)
+SWITCH = re.compile(r"^\{%- set enable_thinking = \w+ %\}\{%- set thinking = \w+ %\}")
+CLOSING = "{{ '\\n</think>\\n\\n' if add_generation_prompt }}"
+OPENS = re.compile(r"\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")  # Mistral, Gemma 4, gpt-oss
+CLOSES = re.compile(r"\[/THINK\]|<channel\|>|<\|end\|><\|start\|>assistant(?=<\|channel\|>final)")
+FINAL = "<|channel|>final<|message|>"
+
+
+class Template:
+    def __init__(self, name: str, args: ModelFlags) -> None:
+        self.source = Source(name, args)
+        self.tokenizer, self.context = tokenizer, _ = self.source.tokenizer, self.source.context
+        controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.control = re.compile("|".join(map(re.escape, sorted(controls - {"<think>", "</think>"}))) or BREAK)
+        self.bos = tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
+        self.ids: dict[int, int] = {}  # one object for each id, so that a list of ids takes 8 bytes a token
+        self.wants_parts = False  # some templates for images read only a list of typed parts
+        with blame(f"the chat template of {args.chat_template or name}"):
+            choose(self, args.chat_template, args.thinking)
+            self.wants_parts = QUESTION["content"] not in self.render([QUESTION])
+
+    def render(self, messages: Messages, ask: bool = True, **options: Any) -> str:
+        """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
+        turns, options = self.defuse(messages), self.defuse(options)
+        if self.wants_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        template = self.tokenizer.get_chat_template(None, options.get("tools")) if self.tokenizer.chat_template else ""
+        dated = re.sub(r"strftime_now\((.+?)\)", lambda call: datetime(2025, 1, 1).strftime(call[1]), template)
+        options["chat_template"] = dated or self.bos + PLAIN  # the date is fixed, since a run may resume tomorrow
+        try:
+            return self.tokenizer.apply_chat_template(turns, add_generation_prompt=ask, tokenize=False, **options)
+        except Exception as error:  # a template is the model's own program, and may raise anything
+            raise Skip(f"the template raises {str(error)[:120]!r}") from None
+
+    def defuse(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.defuse(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.defuse(item) for item in value]
+        return self.control.sub(lambda t: t[0][0] + BREAK + t[0][1:], value) if isinstance(value, str) else value
+
+    @cached_property
+    def opening(self) -> str:
+        """The generation prompt of a stand-in question."""
+        return self.render([QUESTION])
+
+    @cached_property
+    def ending(self) -> tuple[str, str]:
+        """What the template writes after a reply, and the terminator: that up to a control token, or else EOS."""
+        tail = self.render([QUESTION, {"role": "assistant", "content": "<reply>"}], False).partition("<reply>")[2]
+        end = self.control.search(tail)
+        return tail, tail[: end.end()] if end else tail.rstrip() + (self.tokenizer.eos_token or "")
+
+    def stop_tokens(self, model: Any) -> list[int]:
+        """The ids that end a reply: the model's own, the tokenizer's, and the template's terminator."""
+        own = model.generation_config.eos_token_id
+        ids = [
+            *(own if isinstance(own, list) else [own]),
+            self.tokenizer.eos_token_id,
+            *self.tokenize(self.ending[1])[-1:],
+        ]
+        return [i for i in dict.fromkeys(ids) if i is not None]
+
+    def tokenize(self, text: str) -> list[int]:
+        pieces = (self.tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in text.split(BREAK))
+        return [self.ids.setdefault(i, i) for piece in pieces for i in piece]
+
+    def cut(self, ids: list[int], room: int) -> list[int]:
+        """The last `room` tokens of a prompt, still led by its BOS if it had one."""
+        lead = ids[:1] if room > 1 and ids[:1] == [self.tokenizer.bos_token_id] else []
+        return ids if len(ids) <= room else lead + ids[len(lead) - room :]
+
+    def reply_as_text(self, prompt: list[int], reply: list[int]) -> str:
+        """Without control tokens. Reasoning stands between <think> and </think>, however the model marks it."""
+        text = self.tokenizer.decode(reply)
+        if OPENS.search(text) or FINAL in text:
+            text = CLOSES.sub("</think>", OPENS.sub("<think>", text)).replace(FINAL, "")
+        elif self.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):
+            text = "<think>\n" + text
+        return self.control.sub("", text)
+
+
+def choose(chat: Template, file: Path | None, thinking: str) -> None:
+    """Write --chat-template and --thinking into the tokenizer's template, so the saved model is asked as it learned."""
+    tokenizer, find = chat.tokenizer, chat.source.find
+    own = None if tokenizer.chat_template else find("chat_template.json") or find("tekken.json")
+    if own and own.endswith("tekken.json"):  # Mistral's own format
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        converted = convert_tekken_tokenizer(own)
+        tokenizer.add_special_tokens({name: getattr(converted, name) for name in ("bos_token", "eos_token")})
+        tokenizer.chat_template = converted.chat_template
+        if not (tokenizer.chat_template or file):
+            raise ValueError("it is made from tekken.json by mistral-common: pip install mistral-common")
+    elif own:  # a multimodal model keeps it for its processor
+        tokenizer.chat_template = json.loads(Path(own).read_bytes())["chat_template"]
+    if file:
+        tokenizer.chat_template = file.read_text("utf-8-sig")
+    if thinking == "auto":
+        return
+    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    if "think" not in template:
+        raise ValueError("--thinking has nothing to switch in it")
+    template = SWITCH.sub("", template).removesuffix(CLOSING)  # a saved model may have been switched before
+
+    def switched(on: bool) -> str:
+        return "".join(f"{{%- set {name} = {on} %}}" for name in ("enable_thinking", "thinking")) + template
+
+    tokenizer.chat_template = switched(True)
+    if thinking == "off":
+        reasoning_prompt, tokenizer.chat_template = chat.render([QUESTION]), switched(False)
+        prompt = chat.render([QUESTION])
+        if prompt.rstrip().endswith("<think>"):  # it has no switch: close what it opens
+            tokenizer.chat_template = switched(False).removesuffix("\n") + CLOSING
+        elif prompt == reasoning_prompt and not prompt.rstrip().endswith("</think>"):
+            raise ValueError("--thinking has nothing to switch in it")

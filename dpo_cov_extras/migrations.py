@@ -1,0 +1,92 @@
+"""Everything that reads what an earlier release stored. Release 0.1.0 wrote format 1, and 0.2.0 wrote format 2."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpo_cov_extras import processes
+from dpo_cov_extras.console import require
+from dpo_cov_extras.flags import TrainerFlags
+from dpo_cov_extras.model.policy import Pair, Policy
+from dpo_cov_extras.model.source import pick_device
+from dpo_cov_extras.run.record import FORMAT_VERSION, as_record
+
+
+def read_record(saved: dict[str, Any], args: TrainerFlags, folder: Path) -> dict[str, Any]:
+    """A run's args.json, in which a flag that the run did not know has its default."""
+    if not saved:
+        return {}
+    version = saved.get("format_version")
+    require(version is not None, f"cannot resume {folder}: a script that runs without the add-on keeps no checkpoint")
+    require(version in (1, 2, FORMAT_VERSION), f"cannot resume {folder}: its format_version is {version}")
+    if version == 1 and args.dtype == saved["dtype"] == "auto" and pick_device("auto")[1] == torch.float16:
+        args.dtype = saved["dtype"] = "fp32"  # which is what auto then was on a GPU without bf16
+    return as_record(type(args)()) | saved
+
+
+def comparable(saved: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Format 2 hashed an adapter that is merged before its merging. check_pairs stands in for that hash."""
+    return {key: value for key, value in saved.items() if key != "reference_sha256" or has_our_hash(saved, policy)}
+
+
+def has_our_hash(saved: dict[str, Any], policy: Policy) -> bool:
+    is_merged = policy.source.adapter and not saved["lora_rank"]
+    return saved["format_version"] == FORMAT_VERSION or (saved["format_version"] == 2 and not is_merged)
+
+
+def take_ref_logps(checkpoint: dict[str, Any]) -> dict[str, list[float]]:
+    """Formats 1 and 2 kept the reference's log-probs in the checkpoint, and named a pair by a tuple."""
+    if "ref_logps" not in checkpoint:
+        return {}
+    seen = checkpoint["last_seen"].items()
+    checkpoint["last_seen"] = {f"{source} {row}": {"loss/z": z, "loss/xi": xi} for (source, row), (z, xi) in seen}
+    return {f"{source} {row}": list(logp) for (source, row), logp in checkpoint["ref_logps"].items() if logp}
+
+
+@torch.no_grad()
+def check_pairs(
+    saved: dict[str, Any], state: dict[str, Any], pairs: Mapping[str, Pair], policy: Policy, folder: Path
+) -> None:
+    """Format 1 hashed no tokens, split or weights. The policy is still the reference, so it must score as it did."""
+    if not saved or not state or has_our_hash(saved, policy):
+        return
+    known = [pair for pair in pairs.values() if pair.ref_logp]
+    if saved["format_version"] == 1:
+        groups = [pair.group for pair in pairs.values()]
+        held = min(round(saved["val_fraction"] * len(groups)), len(groups) - 1)  # it held out rows, and not prompts
+        prompts = min(round(saved["val_fraction"] * len(set(groups))), len(set(groups)) - 1)
+        is_same_split = held == prompts and all(groups.count(group) == 1 for group in groups[len(groups) - held :])
+        require(not groups or is_same_split, f"cannot resume {folder}: prompts repeat, and the split is now by prompt")
+        rows = sum(source == "dataset" for source, _ in state["ref_logps"])
+        is_whole = len(known) == rows and (rows == len(pairs) or "iterations" in saved)
+        require(is_whole, f"cannot resume {folder}: the data has changed, or its rows are now read differently")
+    tolerance, is_same = 1e-4 if policy.source.dtype == torch.float32 else 2e-2, True
+    for pack in policy.divide(known):
+        stored = torch.tensor([pair.ref_logp for pair in pack])
+        is_same &= policy.token_logps(pack).sum(-1).cpu().allclose(stored, tolerance, tolerance)
+    cause = "its data now gives other tokens, or the model has other weights"
+    require(all(processes.gather(is_same)), f"cannot resume {folder}: {cause}")
+
+
+def model_contexts(context: list[Any]) -> list[Any]:
+    """A cache's contexts for a model's work. Format 1 noted no revision: it was this one, if no other was fetched."""
+    from huggingface_hub import constants
+
+    (name, revisions), *rest = context
+    snapshots = [
+        Path(constants.HF_HUB_CACHE, f"models--{key.replace('/', '--')}", "snapshots") for key in revisions or ()
+    ]
+    has_one_revision = revisions and all(len(list(folder.glob("*"))) == 1 for folder in snapshots)
+    return [context, [[name, None], *rest]] if has_one_revision else [context]
+
+
+def endpoint_contexts(context: list[Any], model: str, listed: Mapping[str, Any], opens_with_letter: bool) -> list[Any]:
+    """Format 1 noted no served model, and took any letter among the top log-probs.
+
+    Its answers still hold if the name is the model's own, and the judge opens with the letter or gives no log-probs.
+    """
+    name, address, served, _, question = context
+    is_named = served.startswith(model) and (not listed or model in listed)
+    return [context, [name, address, question]] if is_named and opens_with_letter else [context]

@@ -1,0 +1,80 @@
+"""Loading weights, also those that AutoModelForCausalLM alone would not load, or would not match to their adapter."""
+
+import gc
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+from dpo_cov_extras.console import require
+from dpo_cov_extras.model import quantized, sharding
+from dpo_cov_extras.model.source import Source
+
+
+def load(source: Source, head: str, dtype: torch.dtype, by_rows: bool) -> Any:
+    """The base model under its adapter, if it has one. Weights that are missing or left over stop the run."""
+    gc.collect()  # an earlier model may still hold its memory
+    hf.utils.logging.disable_progress_bar()
+    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base  # an adapter saves this path
+    shapes = adapter_shapes(source)
+    kind = "ImageTextToText" if head == "CausalLM" and is_multimodal(source.config, shapes) else head
+    options = {"dtype": dtype, "device_map": {"": "cpu" if by_rows else source.device}, "trust_remote_code": False}
+    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
+    own_head = [name for name in shapes if is_score_head(name)]
+    if head == "SequenceClassification" and own_head:
+        options["num_labels"] = min(shapes[name][0] for name in own_head)
+    if source.four_bit:
+        options["quantization_config"] = hf.BitsAndBytesConfig(**quantized.nf4_settings(source.adapter))
+
+    read = partial(getattr(hf, f"AutoModelFor{kind}").from_pretrained, base, output_loading_info=True, **options)
+    model, info = sharding.load_my_rows(read, source) if by_rows else read()
+    quantized.compute_in(model, dtype)
+    odd = [key for key in info["missing_keys"] if not any(name.endswith(key) for name in own_head)]
+    odd += filter(re.compile(r"score\.|v(alue)?_head").search, info["unexpected_keys"])
+    require(not odd, f"{source.name} is no {head} model: see its weights {sorted(odd)[:3]}")
+    if not source.adapter:
+        return model
+
+    grow_embeddings(model, shapes, len(source.tokenizer))
+    model = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True)
+    keys = model.load_adapter(source.name, "default", is_trainable=True)  # again, to learn which keys fit
+    odd = keys.missing_keys + [key for key in keys.unexpected_keys if "lora_" in key]
+    require(not odd, f"the adapter {source.name} does not match its base: see its weights {odd[:3]}")
+    model.active_peft_config.base_model_name_or_path = base
+    if by_rows:
+        sharding.merge_by_rows(model)
+    return model
+
+
+def adapter_shapes(source: Source) -> dict[str, tuple[int, ...]]:
+    weights = peft.load_peft_weights(source.name, device="cpu") if source.adapter else {}
+    return {name: tuple(weight.shape) for name, weight in weights.items()}
+
+
+def is_score_head(name: str) -> bool:
+    return any(part in name.split(".") for part in ("score", "classifier", "pre_classifier")) and "lora_" not in name
+
+
+def is_multimodal(config: Any, adapter: dict[str, tuple[int, ...]]) -> bool:
+    """Whether the text model must be loaded inside its multimodal class: it has no other, or its adapter says so."""
+    has_no_other = config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    has_class = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return has_class and (has_no_other or any(".language_model." in name for name in adapter))
+
+
+def grow_embeddings(model: Any, adapter: dict[str, tuple[int, ...]], tokens: int) -> None:
+    """An adapter that added tokens was trained on a resized base, and carries the new rows."""
+    embedding = model.get_input_embeddings()
+    path = next(name for name, module in model.named_modules() if module is embedding)
+    endings = f"{path}.weight", f"{path}.base_layer.weight"
+    saved = [shape[0] for name, shape in adapter.items() if name.endswith(endings)]
+    if not saved and any("trainable_tokens" in name for name in adapter):
+        saved = [max(tokens, embedding.num_embeddings)]
+    if saved and saved[0] != embedding.num_embeddings:
+        model.resize_token_embeddings(saved[0], mean_resizing=False)

@@ -1,0 +1,83 @@
+"""What a model's name stands for: a checkpoint, perhaps under an adapter, and where and how it is to run."""
+
+import json
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpo_cov_extras import processes
+from dpo_cov_extras.console import blame, require
+from dpo_cov_extras.flags import ModelFlags
+from dpo_cov_extras.model import hub_kernels, quantized
+
+
+class Source:
+    def __init__(self, name: str, args: ModelFlags) -> None:
+        hub_kernels.keep_off()
+        import transformers as hf  # here, so that --help need not wait for it; likewise peft and datasets
+
+        self.name = str(Path(name, "model")) if Path(name, "model", "tokenizer_config.json").exists() else name  # a run
+        with blame(f"cannot load {self.name}", Exception):
+            file = self.find("adapter_config.json")
+            self.adapter: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
+        self.base: str = self.adapter.get("base_model_name_or_path", self.name)
+        lost = f"cannot find {self.base}, the base of the adapter {self.name}. If it has moved, mend "
+        with blame(
+            lost + "base_model_name_or_path in adapter_config.json" if file else f"cannot load {name}", Exception
+        ):
+            self.config: Any = hf.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+        self.context: int = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        self.device, self.dtype = pick_device(args.dtype)
+        self.stored_method = quantized.stored_method(self.config)
+        self.four_bit = args.load_in_4bit and not self.stored_method  # a quantized checkpoint stays as it is
+        if self.four_bit or self.stored_method == "bitsandbytes":
+            quantized.require_bitsandbytes("--load-in-4bit" if self.four_bit else f"the quantized model {self.base}")
+
+    def find(self, file: str) -> str | None:
+        from transformers.utils import cached_file
+
+        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with blame(f"cannot load {self.name}", Exception):
+            home = self.name if self.find("tokenizer_config.json") else self.base
+            tokenizer: Any = AutoTokenizer.from_pretrained(home, trust_remote_code=False, mistral_format=False)
+        require(tokenizer.encode("a", add_special_tokens=False), f"{self.name} has no tokenizer")
+        return tokenizer
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def identity(self) -> list[Any]:
+        """What tells one model from another: a folder's files, a hub model's revision, and the precision."""
+        from transformers.utils import cached_file
+
+        configs = {self.name: "adapter_config.json"} | {self.base: "config.json"}
+        files = sorted(file for name in configs for file in Path(name).glob("*.*"))
+        state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        on_hub = [name for name in configs if not Path(name).is_dir()]
+        revisions = {name: Path(str(cached_file(name, configs[name]))).parent.name for name in on_hub}
+        return [[state or self.name, revisions or None], f"{self.dtype}{' in 4 bits' * self.four_bit}"]
+
+    def load(self, head: str = "CausalLM", dtype: torch.dtype | None = None, by_rows: bool = False) -> Any:
+        """The model, in eval mode. `by_rows` keeps only this process's part of it, which only sharding can use."""
+        from dpo_cov_extras.model import loading
+
+        with blame(f"cannot load {self.name}", Exception):
+            return loading.load(self, head, dtype or self.dtype, by_rows).eval()
+
+
+def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
+    dtypes = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    if torch.cuda.is_available():
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
+        dtypes["auto"] = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return torch.device("cuda", torch.cuda.current_device()), dtypes[dtype]
+    can_use_mps = torch.mps.is_available() and processes.count() == 1  # gloo cannot sum its tensors
+    return torch.device("mps" if can_use_mps else "cpu"), dtypes[dtype]

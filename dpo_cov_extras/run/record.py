@@ -1,0 +1,56 @@
+"""args.json: everything that decides a run's result, so that a resumed run is known to be the same run."""
+
+import hashlib
+import importlib.metadata
+import json
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dpo_cov_extras import __version__
+from dpo_cov_extras.console import require
+from dpo_cov_extras.flags import TrainerFlags
+from dpo_cov_extras.model.policy import Pair, Policy
+
+FORMAT_VERSION = 3
+# Paths may be spelled anew, since what they hold is hashed. The rest does not change the result.
+MAY_CHANGE = {"model", "dataset", "eval_dataset", "chat_template", "output_dir", "script", "versions"}
+MAY_CHANGE |= {"resume", "save_every", "track", "pack_tokens", "gradient_checkpointing", "shard", "judge_concurrency"}
+
+
+def as_record(args: TrainerFlags) -> dict[str, Any]:
+    return json.loads(json.dumps(vars(args), default=str))
+
+
+def describe(args: TrainerFlags, script: Path) -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
+    about: dict[str, Any] = {"script": script.name, "script_sha256": hashlib.sha256(script.read_bytes()).hexdigest()}
+    about |= {"format_version": FORMAT_VERSION, "versions": versions | {"dpo_cov_extras": __version__}}
+    return as_record(args) | about
+
+
+def hash_tokens(train: Sequence[Pair], held_out: Sequence[Pair], prompts: list[list[int]] | None) -> str:
+    digest = hashlib.sha256(json.dumps([prompts, len(held_out)]).encode())
+    for pair in [*train, *held_out]:
+        tokens = [array("i", ids).tobytes() for ids in (pair.prompt, pair.chosen, pair.rejected)]
+        digest.update(repr([pair.row, *tokens]).encode())
+    return digest.hexdigest()
+
+
+def hash_adapter(policy: Policy) -> str:
+    """The settings of an adapter that was given as --model. Its alpha changes the reference as its weights do."""
+    settings = {key: value for key, value in policy.source.adapter.items() if key != "base_model_name_or_path"}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+
+def require_same(saved: dict[str, Any], record: dict[str, Any], folder: Path) -> None:
+    """What a run did not record cannot be checked. A new release brings a new script, which is no edit."""
+    ignored = MAY_CHANGE | {"format_version"}
+    if saved["versions"].get("dpo_cov_extras") != __version__:
+        ignored.add("script_sha256")
+    if saved.get("judge") and Path(saved["judge"]).resolve() == Path(str(record.get("judge"))).resolve():
+        ignored.add("judge")
+    for key in sorted(saved.keys() & record.keys() - ignored, key=lambda key: ("sha256" in key, key)):
+        advice = ". If your edit leaves the result alone, delete that key from args.json" * (key == "script_sha256")
+        require(saved[key] == record[key], f"cannot resume {folder}: {key} has changed from {saved[key]}{advice}")

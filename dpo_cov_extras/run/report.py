@@ -1,0 +1,116 @@
+"""What a run shows of itself: TensorBoard, examples, its held-out accuracy, and its ranking of labels."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from dpo_cov_extras.console import say
+from dpo_cov_extras.data.chat import Chat
+from dpo_cov_extras.fast.pairs import common
+from dpo_cov_extras.model.policy import Pair, Policy
+from dpo_cov_extras.processes import is_main
+
+
+class Board(AbstractContextManager["Board"]):
+    """TensorBoard, with the flags as hyperparameters, and with --track also Weights & Biases."""
+
+    COMPARED = "loss", "eval/rewards/accuracies", "online/win_rate", "online/policy_reward", "online/kl"
+
+    def __init__(self, folder: Path, record: dict[str, Any], step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter, summary
+
+        self.writer: Any = None
+        if not is_main():
+            return
+        if record["track"]:
+            import wandb
+
+            wandb.init(project="dpo-cov", name=folder.name, config=record, sync_tensorboard=True)
+        self.writer = SummaryWriter(str(folder), purge_step=step + 1)
+        flags = {name: value if isinstance(value, int | float) else str(value) for name, value in record.items()}
+        for part in summary.hparams(flags, dict.fromkeys(self.COMPARED)):
+            self.writer.file_writer.add_summary(part)
+
+    def add(self, figures: dict[str, float], step: int) -> None:
+        for name, value in figures.items() if self.writer else ():
+            self.writer.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        if self.writer:
+            self.writer.flush()
+
+    def __exit__(self, *error: object) -> None:
+        if self.writer:
+            self.writer.close()
+
+
+def show_example(chat: Chat, pairs: Sequence[Pair]) -> None:
+    for pair in pairs[:1]:
+        for name, ids in ("prompt", pair.prompt), ("chosen", pair.chosen), ("rejected", pair.rejected):
+            say(f"  row {pair.row}, {name} ({len(ids)} tokens) ends {chat.tokenizer.decode(ids[-24:])!r}")
+
+
+def greedy_reply(policy: Policy, chat: Chat, pair: Pair) -> str:
+    """For the demo: how the model goes on from the first words that both of a pair's replies share."""
+    ids = torch.tensor(
+        [[*pair.prompt, *pair.chosen[: common(pair.chosen, pair.rejected)]]], device=policy.source.device
+    )
+    options = {"do_sample": False, "max_new_tokens": min(32, chat.context - ids.shape[1]), "pad_token_id": 0}
+    with policy.source.autocast():
+        out = policy.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    return chat.tokenizer.decode(out[0, len(pair.prompt) :], skip_special_tokens=True)
+
+
+def balanced_accuracy(pairs: Sequence[Pair]) -> dict[str, float]:
+    """The mean of the accuracies where chosen is longer and where it is shorter. A mere taste for length gets 0.5."""
+    longer = [pair.stats["rewards/accuracies"] for pair in pairs if len(pair.chosen) > len(pair.rejected)]
+    shorter = [pair.stats["rewards/accuracies"] for pair in pairs if len(pair.chosen) < len(pair.rejected)]
+    return {"eval/balanced_accuracy": (fmean(longer) + fmean(shorter)) / 2} if longer and shorter else {}
+
+
+def wilson_interval(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    center = (count * share + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
+    return max(center - half, 0), min(center + half, 1)
+
+
+def accuracy(log: list[dict[str, float]], held_out: Sequence[Pair]) -> str:
+    """As of the last step. Pairs that share a prompt are not independent, so the interval counts prompts."""
+    if not log or (share := log[-1].get("eval/rewards/accuracies")) is None:
+        return ""
+    low, high = wilson_interval(share, len({pair.group for pair in held_out}))
+    text = f"{share:.3f} on {len(held_out)} pairs (95% interval {low:.2f} to {high:.2f})"
+    balanced = log[-1].get("eval/balanced_accuracy")
+    return text if balanced is None else f"{text}; balanced over length {balanced:.3f}"
+
+
+def last_seen(pair: Pair) -> dict[str, float]:
+    """The figures by which pairs.jsonl ranks a label. Another loss may have no z, and then its margin serves."""
+    z = pair.stats.get("loss/z", pair.stats.get("rewards/margins", 0))
+    return {"loss/z": float(z), "loss/xi": float(pair.stats.get("loss/xi", 0))}
+
+
+def preview(pair: Pair, chat: Chat) -> str:
+    return next(turn["content"] for turn in chat.parse(pair.columns).prompt if turn["role"] == "user")[:120]
+
+
+def pair_record(pair: Pair, chat: Chat) -> dict[str, Any]:
+    record = {"row": pair.row, **dict(zip(("margin", "xi"), last_seen(pair).values())), "flipped": pair.flipped}
+    record |= {"chosen_tokens": len(pair.chosen), "rejected_tokens": len(pair.rejected)}
+    record |= dict(zip(("ref_logp_chosen", "ref_logp_rejected"), pair.ref_logp))
+    return record | {"source": pair.source, "prompt": preview(pair, chat) if pair.columns else ""}
+
+
+def flipped_labels(pairs: Sequence[Pair]) -> str:
+    """How well this order, most suspect first, finds the labels that --flip-rate flipped, if it flipped some."""
+    flipped = torch.tensor([pair.flipped for pair in pairs]).double()
+    if not 0 < flipped.mean() < 1:
+        return ""
+    auroc = (flipped.cumsum(0) @ (1 - flipped)) / (flipped.sum() * (1 - flipped).sum())
+    top = flipped[: math.ceil(len(pairs) / 10)].mean()
+    return f"Flipped labels: AUROC {auroc:.3f}; {top:.0%} of the most suspect tenth, {flipped.mean():.0%} of all"

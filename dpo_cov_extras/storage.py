@@ -1,0 +1,77 @@
+"""Files that survive a kill at any moment."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+
+from dpo_cov_extras.console import blame, progress
+from dpo_cov_extras.processes import is_main
+
+Job = TypeVar("Job")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` in one step, so a kill leaves the old file or the new one."""
+    scratch = path.with_name(f".partial-{path.name}")
+    with blame(f"cannot write {path} (is the disk full?)", (OSError, RuntimeError, SafetensorError)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        for file in scratch.glob("*.*") if scratch.is_dir() else [scratch]:
+            with file.open("ab") as written:
+                os.fsync(written.fileno())
+        scratch.replace(path)
+
+
+def write_lines(path: Path, records: Iterable[Any]) -> None:
+    if is_main():
+        with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def append_line(path: Path, record: Any) -> None:
+    if is_main():
+        with path.open("a", encoding="utf-8") as file:
+            print(json.dumps(record), file=file)
+
+
+def read_lines(path: Path) -> list[Any]:
+    """The whole lines of one of our own files; a kill may have torn the last."""
+    with blame(path):
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+class Cache:
+    """Replies or judgements, each saved as it arrives so that it is paid for once."""
+
+    def __init__(self, stem: Path) -> None:
+        lines = [line for path in stem.parent.glob(f"{stem.name}.*.jsonl") for line in read_lines(path)]
+        self.stem, self.known = stem, {key: result for key, result in lines if result is not None}
+
+    def recall(
+        self, contexts: Sequence[Any], jobs: Sequence[Job], work: Callable[[list[Job]], Iterable[tuple[Job, Any]]]
+    ) -> list[Any]:
+        """A result for each job. `work` gets the unseen ones, and yields (job, result); any it leaves out give None.
+
+        A result is saved under the first context, which says who did the work and how. It is sought under each.
+        """
+        keys = [next((key for c in contexts if (key := digest(c, job)) in self.known), None) for job in jobs]
+        if missing := {digest(contexts[0], job): job for key, job in zip(keys, jobs) if not key}:
+            self.stem.parent.mkdir(parents=True, exist_ok=True)
+            with open(f"{self.stem}.{os.getpid()}-{time.time_ns()}.jsonl", "x", encoding="utf-8") as log:
+                for job, result in progress(work(list(missing.values())), self.stem.name, total=len(missing)):
+                    if (key := digest(contexts[0], job)) not in self.known:
+                        self.known[key] = result
+                        print(json.dumps([key, result]), file=log, flush=True)
+        return [self.known.get(key or digest(contexts[0], job)) for key, job in zip(keys, jobs)]
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
