@@ -8,23 +8,27 @@ import pytest
 import torch
 import transformers as hf
 from fake_server import KEY, likes_length, replies, serve
-from helpers import alone, chat_of, make_model, make_tokenizer
+from helpers import chat_of, make_model, make_tokenizer
 
 import online_dpo_cov as dpo
-from dpo_cov_extras import endpoint
-from dpo_cov_extras.judge import read_verdict
+from dpo_cov_extras import judges
+from dpo_cov_extras.data.templates import Template
+from dpo_cov_extras.judges import endpoint
+from dpo_cov_extras.judges.duels import Duel, answer_in
+from dpo_cov_extras.judges.pairwise import OURS, read_verdict, shorten
+from dpo_cov_extras.storage import Cache
 
 ASK = [{"role": "user", "content": "the cat"}]
 PAIRS = [(ASK, "good cow on a mat", "bad"), (ASK, "seven", "very very good")]
 
 
-def load(name, tmp_path, dpo=dpo, **flags):
-    return dpo.load_judge(name, dpo.OnlineArgs(dtype="fp32", **flags), dpo.Cache(tmp_path / "cache" / "judgements"))
+def load(name, tmp_path, **flags):
+    return judges.load(name, dpo.Args(dtype="fp32", **flags), Cache(tmp_path / "cache" / "judgements"))
 
 
-def judge(name, tmp_path, comparisons=PAIRS, dpo=dpo, **flags):
-    duels = [dpo.Duel(prompt, ({"text": a}, {"text": b}), {}) for prompt, a, b in comparisons]
-    return [verdict.p for verdict in load(name, tmp_path, dpo, **flags)(duels)]
+def judge(name, tmp_path, comparisons=PAIRS, **flags):
+    duels = [Duel(prompt, ({"text": a}, {"text": b}), {}) for prompt, a, b in comparisons]
+    return [verdict.p for verdict in load(name, tmp_path, **flags).compare(duels)]
 
 
 def letter_model(folder):
@@ -44,7 +48,7 @@ def logits(model, tokenizer, messages, ask):
 
 
 @pytest.mark.parametrize("pad", [0, None])
-def test_reward_model_through_its_own_template(script, tmp_path, pad):
+def test_reward_model_through_its_own_template(tmp_path, pad):
     name = make_model(tmp_path / "m", head="SequenceClassification", num_labels=1, pad_token_id=pad)
     model = hf.AutoModelForSequenceClassification.from_pretrained(name)
 
@@ -52,7 +56,7 @@ def test_reward_model_through_its_own_template(script, tmp_path, pad):
         return logits(model, make_tokenizer(), [*ASK, {"role": "assistant", "content": reply}], False)
 
     expected = [torch.sigmoid(reward(a) - reward(b)).item() for _, a, b in PAIRS]
-    assert judge(name, tmp_path, dpo=script("online_dpo_cov")) == pytest.approx(expected, abs=1e-4)
+    assert judge(name, tmp_path) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": "bert", "template": None}], ids=["chat", "encoder"])
@@ -65,18 +69,18 @@ def test_the_reply_survives_a_short_context(tmp_path, options):
 
 
 @pytest.mark.parametrize("folder", ["chat", "pair-preference-model-LLaMA3-8B"])
-def test_chat_model_is_asked_in_both_orders(script, tmp_path, folder):
+def test_chat_model_is_asked_in_both_orders(tmp_path, folder):
     name = letter_model(tmp_path / folder)
     model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name), make_tokenizer()
 
     def first_wins(a, b):
         text = f"[CONTEXT] \n\n<turn> user\n the cat\n [RESPONSE A] {a} [RESPONSE B] {b} \n"
-        text = dpo.ModelJudge.QUESTION.format(prompt="the cat", a=a, b=b) if folder == "chat" else text
+        text = OURS.format(prompt="the cat", a=a, b=b) if folder == "chat" else text
         last = logits(model, tokenizer, [{"role": "user", "content": text}], True)[-1]
         return last[tokenizer.convert_tokens_to_ids(["A", "B"])].softmax(0)[0].item()
 
     expected = [(first_wins(a, b) + 1 - first_wins(b, a)) / 2 for _, a, b in PAIRS]
-    assert judge(name, tmp_path, dpo=script("online_dpo_cov")) == pytest.approx(expected, abs=1e-4)
+    assert judge(name, tmp_path) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_reward_model_keeps_its_head_as_an_adapter_or_under_its_own_class_name(llama, tmp_path):
@@ -92,22 +96,19 @@ def test_a_reward_model_keeps_its_head_as_an_adapter_or_under_its_own_class_name
     (merged / "config.json").write_text(config.replace("ForSequenceClassification", "RewardModel"))
     assert judge(str(merged), tmp_path / "c") == expected
     (merged / "config.json").write_text(config.replace("ForSequenceClassification", "ForCausalLM"))
-    for name, script in (merged, dpo), (tmp_path / "adapter", alone("online_dpo_cov")):
-        with pytest.raises(SystemExit, match=r"score\.weight"):
-            load(str(name), tmp_path, script)
+    with pytest.raises(SystemExit, match=r"score\.weight"):
+        load(str(merged), tmp_path)
 
 
 def test_a_local_judge_whose_letters_are_unlikely_is_read_and_not_guessed(tmp_path, monkeypatch):
     name = make_model(tmp_path / "m", max_position_embeddings=2048)
     assert judge(name, tmp_path) == [None, None]
-    with pytest.raises(SystemExit, match="needs the add-on"):
-        judge(name, tmp_path, dpo=alone("online_dpo_cov"))
 
     def written(self, prompt, reply):
-        request = {"messages": [{"content": self.chat.tokenizer.decode(prompt)}]}
+        request = {"messages": [{"content": self.tokenizer.decode(prompt)}]}
         return f"<think>A or B?</think>**{likes_length(request)}**\n"
 
-    monkeypatch.setattr(dpo.Writer, "decode", written)
+    monkeypatch.setattr(Template, "reply_as_text", written)
     assert judge(name, tmp_path) == [1, 0]
 
 
@@ -133,7 +134,7 @@ def test_reasoning_is_not_judged_however_it_is_marked(llama, reward_model, tmp_p
     thinking = [(ASK, "<think>very very</think>\n" + a, "good</think>" + b) for _, a, b in PAIRS]
     assert judge(reward_model, tmp_path / "a", thinking) == judge(reward_model, tmp_path / "b")
     chat = chat_of(llama)
-    writer, harmony = dpo.Writer(chat.load_model(torch.float32), chat, 0), "<|channel|>analysis<|message|>hm<|end|>"
+    harmony = "<|channel|>analysis<|message|>hm<|end|>"
     for prompt, reply, answer in [
         ("<think>\n", "hm</think>cat", "cat"),
         ("<think>\n", "hm, it was cut", ""),
@@ -141,13 +142,13 @@ def test_reasoning_is_not_judged_however_it_is_marked(llama, reward_model, tmp_p
         ("", harmony + "<|start|>assistant<|channel|>final<|message|>cat", "cat"),
         ("", "write <think> and </think>", "write <think> and </think>"),
     ]:
-        assert dpo.answer_in(writer.decode(chat.encode(prompt), chat.encode(reply))) == answer
+        assert answer_in(chat.reply_as_text(chat.tokenize(prompt), chat.tokenize(reply))) == answer
 
 
 def test_long_texts_are_cut_to_fit(reward_model, tmp_path):
-    shorten = load(reward_model, tmp_path).shorten
-    assert shorten(16, "0123456789" * 5, "12345", "678") == ["23456789", "12345", "678"]
-    assert shorten(16, "0123456789", "1" * 50, "678") == ["89", "1" * 11, "678"]
+    template = chat_of(reward_model)
+    assert shorten(template, 16, "0123456789" * 5, "12345", "678") == ["23456789", "12345", "678"]
+    assert shorten(template, 16, "0123456789", "1" * 50, "678") == ["89", "1" * 11, "678"]
 
 
 def test_slot_names_and_tags_in_a_reply_stay_text(monkeypatch, tmp_path):
@@ -221,15 +222,15 @@ def test_an_interrupt_keeps_the_answers_under_way(monkeypatch, tmp_path):
 
     with serve(monkeypatch, slow) as requests, pytest.raises(KeyboardInterrupt):
         judge("openai:fake", tmp_path, judge_concurrency=2)
-    assert len(dpo.Cache(tmp_path / "cache/judgements").known) == len(requests) == 2
+    assert len(Cache(tmp_path / "cache/judgements").known) == len(requests) == 2
 
 
 def test_a_hub_models_revision_tells_it_apart(llama, tmp_path, monkeypatch):
-    chat, revision = chat_of(llama), ["a"]
-    chat.name = chat.base = "some/model"
+    source, revision = chat_of(llama).source, ["a"]
+    source.name = source.base = "some/model"
     monkeypatch.setattr(hf.utils, "cached_file", lambda name, file: f"snapshots/{revision[0]}/{file}")
-    first, revision[0] = dpo.identify(chat), "b"
-    assert dpo.identify(chat) != first
+    first, revision[0] = source.identity(), "b"
+    assert source.identity() != first
 
 
 def test_a_torn_line_costs_one_result(tmp_path):
@@ -238,8 +239,8 @@ def test_a_torn_line_costs_one_result(tmp_path):
         return ((job, job * 2) for job in jobs)
 
     asked = []
-    dpo.Cache(tmp_path / "x").recall("context", [1, 2, 2, 3], work)
+    Cache(tmp_path / "x").recall(["context"], [1, 2, 2, 3], work)
     (file,) = tmp_path.iterdir()
     file.write_text(file.read_text()[:-3])
-    assert dpo.Cache(tmp_path / "x").recall("context", [3, 2, 1], work) == [6, 4, 2]
+    assert Cache(tmp_path / "x").recall(["context"], [3, 2, 1], work) == [6, 4, 2]
     assert asked == [[1, 2, 3], [3]]

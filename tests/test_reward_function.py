@@ -1,9 +1,9 @@
 import pytest
-from helpers import read_jsonl, said, write_jsonl
-from test_online import run
+from helpers import ROOT, read_jsonl, said, write_jsonl
 
 import online_dpo_cov as dpo
-from examples import rewards
+from dpo_cov_extras.judges.duels import Duel
+from dpo_cov_extras.judges.function import FunctionJudge
 
 RULES = """
 def parity(prompts, completions, completion_ids, Level, **more):
@@ -25,6 +25,12 @@ def too_few(completions, **more):
 """
 
 
+def run(model, data, judge, folder, dpo=dpo, **flags):
+    flags = {"prompts_per_iteration": 5, "max_new_tokens": 6, "batch_size": 20, "epochs": 1, "dtype": "fp32"} | flags
+    dpo.main(dpo.Args(model=model, dataset=data, judge=judge, output_dir=folder, **flags))
+    return read_jsonl(folder / "samples.jsonl")
+
+
 @pytest.fixture
 def rules(tmp_path):
     (tmp_path / "rules.py").write_text(RULES)
@@ -36,9 +42,9 @@ def prompts(tmp_path):
     return write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"the cat {i}", "Level": i} for i in range(6)])
 
 
-def test_the_higher_reward_wins_and_a_tie_is_no_label(script, llama, prompts, rules, tmp_path):
+def test_the_higher_reward_wins_and_a_tie_is_no_label(llama, prompts, rules, tmp_path):
     flags = {"prompts_per_iteration": 20, "iterations": 1}
-    samples = run(llama, prompts, rules + "parity", tmp_path / "run", script("online_dpo_cov"), **flags)
+    samples = run(llama, prompts, rules + "parity", tmp_path / "run", **flags)
     gaps = [s["policy_ids"][0] % 2 - s["ref_ids"][0] % 2 for s in samples]
     assert [s["policy_won"] for s in samples] == [None if gap == 0 else gap > 0 for gap in gaps] and len({*gaps}) == 3
     (report,) = read_jsonl(tmp_path / "run/iterations.jsonl")
@@ -71,6 +77,7 @@ def test_a_rule_that_cannot_teach_stops_the_run(llama, prompts, rules, tmp_path,
 def test_the_gsm8k_reward():
     texts = ["So 3 + 4 = 1,200.", "1200.0 dollars", "1,200, or 7", "<think>1200", "none", "-1200", "see 5-1200"]
     duels = [
-        dpo.Duel([said("user", "Q")], ({"text": text}, {"text": "0"}), {"answer": "2*6\n#### 1,200"}) for text in texts
+        Duel([said("user", "Q")], ({"text": text}, {"text": "0"}), {"answer": "2*6\n#### 1,200"}) for text in texts
     ]
-    assert [verdict.rewards[0] for verdict in dpo.ask_reward_function(rewards.gsm8k, duels)] == [1, 1, 0, 0, 0, 0, 1]
+    verdicts = FunctionJudge(str(ROOT / "examples/rewards.py"), "gsm8k").compare(duels)
+    assert [verdict.rewards[0] for verdict in verdicts] == [1, 1, 0, 0, 0, 0, 1]
