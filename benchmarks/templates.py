@@ -19,7 +19,9 @@ import transformers as hf
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-import offline_dpo_cov as dpo
+from dpo_cov_extras.data.chat import Chat
+from dpo_cov_extras.data.shapes import Skip
+from offline_dpo_cov import Args
 
 ASKED = [{"role": "user", "content": "Which fruit?"}]
 EARLIER = [{"role": "user", "content": "Quiz time."}, {"role": "assistant", "content": "Go ahead."}]
@@ -73,19 +75,19 @@ def save_model_without_weights(template: str, folder: str) -> Any:
     return tokenizer
 
 
-def try_case(data: Any, tokenizer: Any, row: dict[str, Any], in_prompt: list[str], in_reply: list[str]) -> str:
+def try_case(chat: Chat, tokenizer: Any, row: dict[str, Any], in_prompt: list[str], in_reply: list[str]) -> str:
     row = {"prompt": ASKED, "chosen": "A lemon.", "rejected": "A plum."} | row
     try:
-        (pair,) = data.tokenize([data.example(0, row)])
-    except dpo.Skip as skip:
+        asked, (chosen, _) = chat.encode(row)
+    except Skip as skip:
         return f"skipped: {skip}"
-    prompt, reply = tokenizer.decode(list(pair.prompt)), tokenizer.decode(list(pair.chosen))
+    prompt, reply = tokenizer.decode(asked), tokenizer.decode(chosen)
     turns = row["prompt"]
-    if data.chat.wants_parts:
+    if chat.wants_parts:
         turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     with patch("transformers.utils.chat_template_utils.datetime", now=lambda: datetime(2025, 1, 1)):
         expected = tokenizer.apply_chat_template(turns, row.get("tools"), add_generation_prompt=True)
-    if list(pair.prompt) != expected["input_ids"]:
+    if asked != expected["input_ids"]:
         return "WRONG: not the generation prompt"
     if not all(part in prompt for part in [*in_prompt, "Which fruit?"]):
         return "WRONG: the prompt lacks a part"
@@ -94,7 +96,7 @@ def try_case(data: Any, tokenizer: Any, row: dict[str, Any], in_prompt: list[str
     after_question = prompt.rpartition("Which fruit?")[2] + reply
     if after_question.count("<think>") > 1 or after_question.count("</think>") > 1:
         return "WRONG: a tag of reasoning is doubled"
-    if pair.chosen[-1] not in tokenizer.added_tokens_decoder or list(pair.chosen).count(pair.chosen[-1]) > 2:
+    if chosen[-1] not in tokenizer.added_tokens_decoder or chosen.count(chosen[-1]) > 2:
         return "WRONG: it does not end in a terminator"
     is_text = "tools" not in row and "reasoning_content" not in str(row)
     after_answer = tokenizer.encode(reply.rpartition("A lemon.")[2], add_special_tokens=False)
@@ -104,12 +106,12 @@ def try_case(data: Any, tokenizer: Any, row: dict[str, Any], in_prompt: list[str
 
 
 def survey(paths: list[Path]) -> dict[str, dict[str, str]]:
-    results, args = {}, dpo.Args(max_length=10**5)
+    results = {}
     for path in paths:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = save_model_without_weights(path.read_text("utf-8"), folder)
-            data = dpo.Data(args, dpo.Chat(folder, args))
-        results[path.stem] = {name: try_case(data, tokenizer, *case) for name, case in CASES.items()}
+            chat = Chat(Args(folder))
+        results[path.stem] = {name: try_case(chat, tokenizer, *case) for name, case in CASES.items()}
     return results
 
 

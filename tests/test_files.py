@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from helpers import alone, load_pairs, load_texts, make_rows, write_jsonl
 
-from dpo_cov_extras import files
+from dpo_cov_extras.data import files
 
 ODD = [
     {"prompt": "2020-01-01", "chosen": "42", "rejected": "None"},
@@ -92,17 +92,17 @@ def test_saved_folders_configs_and_lists_of_prompts(tmp_path):
         assert list(files.read_rows(str(tmp_path / name))) == ["one", "two"]
 
 
-def test_alone_reads_json_parquet_and_folders_and_refuses_tables(llama, tmp_path):
+def test_alone_reads_json_and_parquet_and_refuses_tables_and_folders(llama, tmp_path):
     lone, folder = alone("offline_dpo_cov"), tmp_path / "folder"
     folder.mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ODD), folder / "train.parquet")
     for name in "a.jsonl", "list.json", "a.csv":
         (tmp_path / name).write_text(FILES[name], "utf-8")
-    for name in "a.jsonl", "list.json", "folder", "folder/train.parquet":
+    for name in "a.jsonl", "list.json", "folder/train.parquet":
         assert load_texts(llama, tmp_path / name, lone) == load_texts(llama, tmp_path / "a.csv")
     (folder / "train.parquet").unlink()
     for path in (tmp_path / "a.csv").rename(folder / "train.csv"), folder:
-        with pytest.raises(SystemExit, match="needs the add-on"):
+        with pytest.raises(SystemExit, match="needs dpo_cov_extras"):
             load_pairs(llama, path, lone)
 
 

@@ -62,15 +62,14 @@ REPLIES = {"chosen": "cat", "rejected": "cow"}
         ),
     ],
 )
-def test_every_shape_reads_the_same_and_alone_is_never_read_otherwise(chats, tmp_path, row, prompt):
+def test_every_shape_reads_the_same_and_alone_is_never_read_otherwise(chats, row, prompt):
     expected = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in prompt)
-    expected = expected + "<|im_start|>assistant\n", ["cat<|im_end|>", "cow<|im_end|>"]
-    path = write_jsonl(tmp_path / "a.jsonl", [row])
-    assert read(dpo, chats, path) == [expected]
+    expected = [expected + "<|im_start|>assistant\n", "cat<|im_end|>", "cow<|im_end|>"]
+    assert read(chats[dpo], row) == expected
     try:
-        assert read(alone("offline_dpo_cov"), chats, path) == [expected]
+        assert read(chats[alone("offline_dpo_cov")], row) == expected
     except SystemExit as refusal:
-        assert "needs the add-on" in str(refusal) and not is_trls(row)
+        assert "needs dpo_cov_extras" in str(refusal) and not is_trls(row)
 
 
 def is_trls(row):
@@ -84,11 +83,12 @@ def is_trls(row):
 
 @pytest.fixture(scope="module")
 def chats(llama):
-    return {script: script.Chat(llama, script.Args()) for script in (dpo, alone("offline_dpo_cov"))}
+    return {script: script.Chat(script.Args(llama)) for script in (dpo, alone("offline_dpo_cov"))}
 
 
-def read(script, chats, path):
-    return [(e.text, e.replies) for e in script.Data(script.Args(dataset=path), chats[script]).read()]
+def read(chat, row):
+    prompt, replies = chat.encode(row)
+    return chat.tokenizer.decode([prompt, *replies])
 
 
 def test_a_reply_in_json_stays_text(llama, tmp_path):
@@ -107,9 +107,9 @@ def test_skipped_rows_are_counted_and_unused_columns_named(llama, tmp_path, caps
         {"prompt": "Q\ud83d", **REPLIES},
         {"prompt": "other", "chosen": [Q, CAT], "rejected": [Q, COW]},
     ]
-    pairs, data = load_pairs(llama, write_jsonl(tmp_path / "a.jsonl", rows))
+    pairs, notes = load_pairs(llama, write_jsonl(tmp_path / "a.jsonl", rows))
     assert [pair.row for pair in pairs] == [0, 6]
-    assert data.notes == {
+    assert notes == {
         "skipped, identical replies": [1],
         "skipped, the chats differ before the last turn": [2],
         "skipped, a reply is missing or empty": [3],
@@ -118,7 +118,8 @@ def test_skipped_rows_are_counted_and_unused_columns_named(llama, tmp_path, caps
     }
     printed = capsys.readouterr().out
     assert "1 skipped, identical replies (row 1)" in printed
-    assert "unused columns: background, prompt (beside whole chats)" in printed
+    assert "unused columns: background (from row 0)" in printed
+    assert "unused columns: prompt (beside whole chats) (from row 6)" in printed
 
 
 def duels(a, b, winner, labels, prompt="prompt"):
@@ -144,7 +145,7 @@ def test_a_refusal_shows_the_columns_that_work(llama, tmp_path, rows):
         load_pairs(llama, path)
     columns = tuple(shlex.split(re.search("Try --columns (.*)", str(refusal.value))[1]))
     assert [texts[1:] for texts in load_texts(llama, path, columns=columns)] == [["cat<|im_end|>", "cow<|im_end|>"]] * 2
-    assert load_pairs(llama, path, columns=columns)[1].notes == ({"skipped, a tie": [2]} if len(rows) == 3 else {})
+    assert load_pairs(llama, path, columns=columns)[1] == ({"skipped, a tie": [2]} if len(rows) == 3 else {})
 
 
 def test_a_number_is_a_winner_only_once_it_is_explained(llama, tmp_path):

@@ -30,27 +30,31 @@ def texts(llama, tmp_path):
     return read
 
 
-def test_the_prompt_has_its_own_tokens_and_the_seam_loses_and_doubles_nothing(script, gpt2, tmp_path):
+def test_the_prompt_has_its_own_tokens_and_the_seam_loses_and_doubles_nothing(gpt2, tmp_path):
     rng = random.Random(0)
     rows = [
-        {"prompt": sentence(rng, 3, 6) + rng.choice(["", " ", "\n"]), "chosen": sentence(rng, 1, 3), "rejected": " é"}
+        {
+            "prompt": sentence(rng, 3, 6) + rng.choice(["", " ", "\n"]),
+            "chosen": sentence(rng, 1, 3),
+            "rejected": " \u00e9",
+        }
         for _ in range(200)
     ]
-    pairs, data = load_pairs(gpt2, write_jsonl(tmp_path / "a.jsonl", rows), script("offline_dpo_cov"))
+    (pairs, _), tokenizer = load_pairs(gpt2, write_jsonl(tmp_path / "a.jsonl", rows)), chat_of(gpt2).tokenizer
     for row, pair in zip(rows, pairs, strict=True):
-        assert list(pair.prompt) == data.chat.tokenizer.encode(row["prompt"])
+        assert list(pair.prompt) == tokenizer.encode(row["prompt"])
         for side in REPLIES:
-            assert data.chat.tokenizer.decode(list(getattr(pair, side))) == row[side] + "</s>"
+            assert tokenizer.decode(list(getattr(pair, side))) == row[side] + "</s>"
 
 
-def test_one_terminator_a_prefix_scored_whole_and_control_tokens_as_text(script, llama, tmp_path):
+def test_one_terminator_a_prefix_scored_whole_and_control_tokens_as_text(llama, tmp_path):
     rows = [
         {"prompt": "Q", "chosen": chosen, "rejected": "cat sat"} for chosen in ("cat<|im_end|>", "a<|im_end|>b</s>c")
     ]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
-    first, second = load_texts(llama, path, script("offline_dpo_cov"))
+    first, second = load_texts(llama, path)
     assert first == [ASKED, "cat<|im_end|>", "cat sat<|im_end|>"] and second[1] == "a<|im_end|>b</s>c<|im_end|>"
-    assert [token for token in load_pairs(llama, path, script("offline_dpo_cov"))[0][1].chosen if token < 4] == [3]
+    assert [token for token in load_pairs(llama, path)[0][1].chosen if token < 4] == [3]
 
 
 @pytest.mark.parametrize("template", [None, "{{ bos_token }}" + CHATML])
@@ -62,11 +66,11 @@ def test_one_bos_even_after_a_cut(tmp_path, template):
         assert pair.prompt[0] == 1 and list(pair.prompt).count(1) == 1
 
 
-def test_a_cut_keeps_the_prompts_end_invents_no_eos_and_says_what_was_lost(gpt2, tmp_path):
+def test_a_cut_keeps_the_prompts_end_invents_no_eos_and_is_counted(gpt2, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "0123456789", "chosen": "123456", "rejected": "9"}])
     assert load_texts(gpt2, path, max_length=8) == [["6789", "1234", "9</s>"]]
-    notes = load_pairs(gpt2, path, max_length=8)[1].notes
-    assert notes == {"cut to 8 tokens: the prompt lost its start": [0], "cut to 8 tokens: a reply lost its end": [0]}
+    notes = load_pairs(gpt2, path, max_length=8)[1]
+    assert notes == {"cut to 8 tokens": [0]}
 
 
 def test_the_date_is_fixed(texts):
