@@ -1,6 +1,6 @@
-"""Does DPO-COV help? Variants get equal budgets to tune on validation data, and only then meet the test prompts.
+"""Does DPO-COV help? Methods get the same search on validation data, and only then meet the test prompts.
 
-Every run goes through the real scripts, and a rerun picks up where it stopped.
+Every run goes through the scripts' own loop, and a rerun picks up where it stopped.
 
     python -m benchmarks.compare small      # distilgpt2, model-labelled pairs, on a CPU
     python -m benchmarks.compare paper --eval-judge openai:MODEL      # the paper's models, on a large GPU
@@ -12,18 +12,16 @@ import tyro
 
 from benchmarks import paper_protocol, small_protocol
 from benchmarks.paper_protocol import Paper
-from benchmarks.runs import read_lines
 from benchmarks.small_protocol import Small
-from offline_dpo_cov import require, write_lines
+from dpo_cov_extras.console import require
+from dpo_cov_extras.storage import read_lines, write_lines
 
-MAY_CHANGE = "output_dir", "seeds", "workers", "rows"
+MAY_CHANGE = "output_dir", "seeds"
 
 
 def main(args: Small | Paper) -> None:
     record, path = {k: str(v) for k, v in asdict(args).items() if k not in MAY_CHANGE}, args.output_dir / "flags.json"
-    is_same = not path.exists() or read_lines(path) == [record]
-    require(is_same, f"{path} holds other flags: choose another --output-dir")
-    args.output_dir.mkdir(parents=True, exist_ok=True)
+    require(read_lines(path) in ([], [record]), f"{path} holds other flags: choose another --output-dir")
     write_lines(path, [record])
     if isinstance(args, Small):
         small_protocol.run(args)

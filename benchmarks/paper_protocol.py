@@ -5,11 +5,16 @@ import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 import eval_alpaca
-from benchmarks.runs import Flags, read_lines, train
+import offline_dpo_cov as offline
+import online_dpo_cov as online
+from dpo_cov_extras.storage import read_lines
+
+Flags = dict[str, Any]
 
 
 @dataclass
@@ -46,6 +51,15 @@ def variants(lr: float, lams: list[float], etas: list[float], omegas: list[float
         "omega only": [off | {"omega": omega} for omega in omegas],
         "DPO-COV": [off | dict(zip(("lam", "eta", "omega"), terms)) for terms in zip(lams, etas, omegas)],
     }
+
+
+def train(root: Path, mode: str, varied: Flags, fixed: Flags) -> Path:
+    """The folder of a finished run. It is named for its flags, and a rerun resumes it."""
+    folder = root / "_".join([mode, *(f"{flag}={value:g}" for flag, value in varied.items())])
+    if not (folder / "pairs.jsonl").exists():
+        script: Any = online if mode == "online" else offline
+        script.main(script.Args(**varied, **fixed, output_dir=folder, resume=True))
+    return folder
 
 
 def run(args: Paper) -> None:

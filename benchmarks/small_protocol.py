@@ -1,220 +1,166 @@
-"""The small comparison: what is run in the review world, and in which order.
-
-Seed 0 is for tuning and meets only validation prompts. The other seeds draw their own pairs and meet the test prompts.
-"""
+"""The small comparison: every method is tuned by one search on validation prompts, and then tested on fresh seeds."""
 
 import json
-import multiprocessing
-import shutil
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
-from functools import cache, partial
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal, cast
 
 import torch
 
-import audit_pairs
+import offline_dpo_cov as offline
 from benchmarks import small_report
-from benchmarks.review_world import REPLY_TOKENS, Rater, World, prompts, save_reference
-from benchmarks.runs import Flags, read_lines, train
-from dpo_cov_extras.audit_probe import auroc
-from offline_dpo_cov import atomic, require, write_lines
+from benchmarks.review_world import Rater, World, save_reference
+from dpo_cov_extras.storage import atomic
+from examples import baselines
+from offline_dpo_cov import Pair, require
 
 
 @dataclass
 class Small:
-    """A real small model, a known true reward, and labels that are noisy and favor length."""
+    """A real small model, a known true reward, and labels that favor length or are noisy."""
 
     output_dir: Path = Path("runs/compare_small")
-    """where runs and results go"""
+    """where the results go"""
     model: str = "distilbert/distilgpt2"
     """a model of GPT-2's family"""
     classifier: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     """the true reward is half of this model's log-odds"""
-    seeds: int = 8
-    """each draws its own pairs, labels and test replies; 2 or more"""
-    pairs: int = 512
-    """offline pairs"""
-    test_prompts: int = 250
-    """replies to unseen prompts for each run, in tuning as in the test"""
-    rows: int | None = None
-    """stop after this many rows of the plan, which has the most important first"""
-    workers: int = 2
-    """runs at a time, on one thread each"""
+    dtype: Literal["bf16", "fp32"] = "bf16"
+    """fp32 is the faster on a CPU without native bf16"""
+    pairs: int = 256
+    """training pairs for each seed"""
+    prompts: int = 160
+    """unseen prompts on which each run is measured"""
+    tuning_seeds: int = 2
+    """seeds that choose each method's flags"""
+    seeds: int = 16
+    """fresh seeds that test the chosen flags; 2 or more"""
 
 
-@dataclass(frozen=True)
-class Setting:
-    rater: Rater
-    share: float = 1  # of --pairs
-    epochs: int = 1
-
-
-SETTINGS = {
-    "noisy": Setting(Rater(bias=0.1, flip_rate=0.25)),
-    "clean": Setting(Rater(bias=0, flip_rate=0)),
-    "scarce": Setting(Rater(bias=0, flip_rate=0), share=1 / 8, epochs=4),
-    "online": Setting(Rater(bias=0.1, flip_rate=0.25), share=1 / 4),
+Flags = dict[str, float]
+Point = tuple[int, ...]  # a place on each of a method's axes
+RATES = (5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3, 2.8e-3, 4e-3, 5.6e-3, 8e-3)
+BETAS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+AXES: dict[str, dict[str, tuple[float, ...]]] = {  # the search starts in the middle of each
+    "dpo": {"lr": RATES, "beta": BETAS},
+    "omega": {"lr": RATES, "beta": BETAS, "omega": (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)},
+    "ld_dpo": {"lr": RATES, "beta": BETAS, "ld_alpha": (0, 0.25, 0.5, 0.75, 0.9)},
+    "simpo": {"lr": RATES, "beta": tuple(10 * beta for beta in BETAS), "gamma": (0, 0.25, 0.5, 1, 2)},
+    "lam": {"lr": RATES, "beta": BETAS, "lam": (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)},
+    "rdpo": {"lr": RATES, "beta": BETAS, "label_smoothing": (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.45)},
+}
+QUESTIONS = {  # our term comes first
+    "length": (Rater(bias=0.25), ("omega", "dpo", "ld_dpo", "simpo")),
+    "noise": (Rater(flip_rate=0.4), ("lam", "dpo", "rdpo")),
 }
 
 
-@dataclass
-class Row:
-    """A line of the results. With no candidates it is not tuned: it takes DPO's rate and beta in the same setting."""
+def search(axes: dict[str, tuple[float, ...]], score: Callable[[Flags], float]) -> list[tuple[Flags, float]]:
+    """A 3 x 3 grid of rates and betas, widened until the best point's neighbors on every axis are known. Best first."""
 
-    setting: str
-    name: str
-    candidates: list[Flags] = field(default_factory=list)
-    terms: Flags = field(default_factory=dict)
-    knobs: bool = False  # lam, eta and omega from each seed's own audit
-    cleaned: bool = False  # train on the audit's cleaned file
+    def flags(point: Point) -> Flags:
+        return {name: values[place] for (name, values), place in zip(axes.items(), point)}
 
+    def neighbors(point: Point) -> Iterator[Point]:
+        for (axis, values), step in product(enumerate(axes.values()), (-1, 1)):
+            if 0 <= point[axis] + step < len(values):
+                yield (*point[:axis], point[axis] + step, *point[axis + 1 :])
 
-def grid(rates: list[tuple[float, float]], **terms: list[float]) -> list[Flags]:
-    """A candidate for each (lr, beta), with the value that each term has in the same place."""
-    off = {"lam": 1, "eta": 0, "omega": 0}
-    return [{"lr": lr, "beta": b} | off | {k: v[i] for k, v in terms.items()} for i, (lr, b) in enumerate(rates)]
-
-
-def plan() -> list[Row]:
-    noisy = [(1e-3, 0.003), (1.5e-3, 0.01), (2e-3, 0.01), (2e-3, 0.03)]
-    clean = [(7e-4, 0.05), (1e-3, 0.1), (2e-3, 0.1), (1e-3, 0.2)]
-    capped = [(1.5e-3, 0.01), (1e-3, 0.03), (2e-3, 0.03), (2e-3, 0.1)]  # a cap does some of a low beta's work
-    scarce = [(5e-4, 0.03), (1e-3, 0.03), (1e-3, 0.1), (2e-3, 0.1)]
-    online = [(1e-3, 0.01), (2e-3, 0.01), (1e-3, 0.03), (2e-3, 0.03)]
-    lam, omega = [0.5, 0.3, 0.5, 0.3], [0.02, 0.06, 0.04, 0.08]
-    return [
-        Row("noisy", "DPO", grid(noisy)),
-        Row("clean", "DPO", grid(clean)),
-        Row("noisy", "audit's knobs and cleaned file", grid(clean), knobs=True, cleaned=True),
-        Row("noisy", "audit's knobs", grid(capped), knobs=True),
-        Row("clean", "audit's knobs and cleaned file", knobs=True, cleaned=True),
-        Row("clean", "audit's knobs", knobs=True),
-        Row("noisy", "audit's cleaned file", grid(clean), cleaned=True),
-        Row("noisy", "DPO-COV", grid(capped, lam=lam, eta=[0.002, 0.002, 0.01, 0.01], omega=omega)),
-        Row("noisy", "paper's values", terms={"lam": 0.7, "eta": 5e-4, "omega": 5e-4}),
-        Row("noisy", "omega only", grid(noisy, omega=omega)),
-        Row("scarce", "DPO", grid(scarce)),
-        Row("scarce", "eta only", grid(scarce, eta=[0.02, 0.1, 0.02, 0.1])),
-        Row("online", "DPO", grid(online)),
-        Row("online", "DPO-COV", grid(online, lam=lam, eta=[5e-4, 5e-3, 5e-3, 5e-4], omega=omega)),
-        Row("noisy", "lam only", grid(capped, lam=lam)),
-        Row("noisy", "eta only", grid(noisy, eta=[0.03, 0.01, 0.05, 0.005])),
-    ]
+    rate, beta, *own = (len(values) // 2 for values in axes.values())
+    wanted: list[Point] = [(rate + i, beta + j, *own) for i, j in product((-1, 0, 1), repeat=2)]
+    scores: dict[Point, float] = {}
+    while wanted:
+        scores |= {point: score(flags(point)) for point in wanted}
+        ranked = sorted(scores, key=lambda point: -scores[point])
+        wanted = [point for point in neighbors(ranked[0]) if point not in scores]
+    return [(flags(point), scores[point]) for point in ranked]
 
 
-@cache
-def get_world(reference: Path, classifier: str) -> World:
-    return World(reference, classifier)
+class NoFolder:
+    """What the script's loop needs of a Run, with nothing written: only a run's final figures are wanted."""
+
+    steps = enumerate
+
+    def unscored(self, batches: list[list[Pair]]) -> Iterable[list[Pair]]:
+        return (batch for batch in batches if not batch[0].ref_logp)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        pass
 
 
-def saved(path: Path, compute: Callable[[], list[Any]]) -> list[Any]:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_lines(path, compute())
-    return read_lines(path)
+class Trials:
+    """Trains and measures. Each result is saved as it comes, and is never worked out again."""
 
+    def __init__(self, args: Small) -> None:
+        self.args, self.reference = args, args.output_dir / "reference"
+        if not self.reference.exists():
+            with atomic(self.reference) as scratch:
+                save_reference(args.model, scratch, torch.bfloat16 if args.dtype == "bf16" else torch.float32)
+        self.world, self.pairs = World(self.reference, args.classifier), cache(self.label)
 
-class Seed:
-    """One seed's folder. Whatever is asked of it is worked out once."""
+    def saved(self, name: str, compute: Callable[[], Any]) -> Any:
+        path = self.args.output_dir / f"{name}.json"
+        if not path.exists():
+            result = compute()
+            with atomic(path) as scratch:
+                scratch.write_text(json.dumps(result))
+        return json.loads(path.read_bytes())
 
-    def __init__(self, args: Small, seed: int) -> None:
-        self.args, self.seed, self.root = args, seed, args.output_dir / f"seed_{seed}"
-        self.world = get_world(args.output_dir / "reference", args.classifier)
-        self.common: Flags = {"model": str(args.output_dir / "reference"), "seed": seed, "dtype": "fp32"}
+    def label(self, question: str, seed: int, ld_alpha: float | None) -> list[Pair]:
+        """Runs share their pairs, and so one pass of the reference, unless LD-DPO's alpha changes that pass."""
+        (rater, _), rng, pairs = QUESTIONS[question], random.Random(f"labels {seed}"), []
+        for row, duel in enumerate(self.saved(f"duels/{seed}", lambda: self.world.duels(self.args.pairs, seed))):
+            won = rater.winner(duel, rng)
+            pairs.append(Pair(duel["prompt"], duel["replies"][won], duel["replies"][1 - won], row, row, {}))
+        return pairs
 
-    def labels(self, name: str) -> Path:
-        duels = saved(self.root / "duels.jsonl", lambda: self.world.duels(self.args.pairs, self.seed))
-        setting, path = SETTINGS[name], self.root / f"{name}.jsonl"
-        saved(path, lambda: setting.rater.label(duels[: round(setting.share * len(duels))], self.seed))
-        return path
+    def train(self, question: str, method: str, flags: Flags, seed: int) -> Any:
+        """The steps of offline_dpo_cov.main, from the pairs to the trained model."""
+        options: dict[str, Any] = {"model": str(self.reference), "dtype": self.args.dtype, "seed": seed}
+        options |= {"epochs": 1, "batch_size": 16, "lr_schedule": "linear", "lam": 1, "eta": 0, "omega": 0} | flags
+        is_ours = method in ("dpo", "omega", "lam")
+        args = offline.Args(**options) if is_ours else baselines.Args(method=cast(Any, method), **options)
+        pairs, run = self.pairs(question, seed, flags.get("ld_alpha")), cast(offline.Run, NoFolder())
+        with baselines.swapped_in(args) if isinstance(args, baselines.Args) else nullcontext():
+            policy, optimizer = offline.make_policy(args, pairs)
+            batches = offline.shuffled_batches(pairs, args)
+            offline.score_reference(policy, batches, run)
+            offline.fit(policy, optimizer, batches, [], run, args)
+        return policy.model.cpu()
 
-    def audit(self, name: str) -> Path:
-        folder = self.root / f"{name}_audit"
-        if not (folder / "audit.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)  # what a killed audit left
-            audit_pairs.main(audit_pairs.Args(dataset=str(self.labels(name)), output_dir=folder, **self.common))
-        return folder
+    def result(self, question: str, method: str, flags: Flags, seed: int) -> dict[str, float]:
+        """The first seeds are for tuning, and meet only validation prompts. The others meet only test prompts."""
 
-    def rate(self, rater: Rater, comparisons: list[tuple[Any, str, str]]) -> list[float]:
-        openings = [prompt[0]["content"] for prompt, *both in comparisons for _ in both]
-        replies = [reply for _, *both in comparisons for reply in both]
-        rewards, lengths = self.world.rewards(openings, replies), [len(self.world.tokenizer.encode(r)) for r in replies]
-        return [rater.first_wins(rewards[i : i + 2], lengths[i : i + 2]) for i in range(0, len(replies), 2)]
+        def compute() -> dict[str, float]:
+            model = self.train(question, method, flags, seed) if flags else self.world.reference
+            split = "validation" if seed < self.args.tuning_seeds else "test"
+            return self.world.measure(model, split, self.args.prompts, seed)
 
-    def train(self, row: Row, flags: Flags) -> Path:
-        setting, name, dataset = SETTINGS[row.setting], row.setting, self.labels(row.setting)
-        if row.cleaned:
-            name, dataset = f"{name}_cleaned", self.audit(name) / "cleaned.jsonl"
-        fixed = self.common | {"dataset": str(dataset), "val_fraction": 0, "epochs": setting.epochs}
-        fixed |= {"batch_size": 16, "lr_schedule": "linear"}
-        if row.setting == "online":  # the dataset gives only the prompts
-            fixed |= {"judge": "the rater", "flip_rate": setting.rater.flip_rate, "offline_fraction": 0}
-            fixed |= {"iterations": 2, "max_new_tokens": REPLY_TOKENS}
-        return train(self.root, name, flags, fixed, partial(self.rate, setting.rater))
+        name = "_".join([method, *(f"{flag}={value:g}" for flag, value in flags.items())])
+        return self.saved(f"{question}/{name}/{seed}", compute)
 
-    def measure(self, run: Path | None) -> dict[str, Any]:
-        split = "test" if self.seed else "validation"
-        job = run and run / "model", prompts(split, self.args.test_prompts), f"{split} {self.seed}"
-        return saved((run or self.root) / f"{split}.json", lambda: [self.world.measure(*job)])[0]
-
-    def flip_auroc(self, name: str, ranking: Path, omega: float = 0) -> float | None:
-        """How well a pairs.jsonl finds the flipped labels, with `omega` for each extra token added to its margins."""
-        labels, lines = read_lines(self.labels(name)), read_lines(ranking / "pairs.jsonl")
-        margins = [line["margin"] + omega * (line["chosen_tokens"] - line["rejected_tokens"]) for line in lines]
-        flipped = torch.tensor([labels[line["row"]]["flipped"] for line in lines])
-        return auroc(torch.tensor(margins), flipped) if 0 < flipped.sum() < len(lines) else None
-
-    def audit_figures(self, name: str) -> dict[str, Any]:
-        folder = self.audit(name)
-        report, labels = json.loads((folder / "audit.json").read_bytes()), read_lines(self.labels(name))
-        figures = {key: report[key] for key in ("omega", "accuracy", "surest_accuracy", "reliable", "knobs")}
-        kept = read_lines(folder / "cleaned.jsonl")
-        figures |= {"dropped": 1 - len(kept) / len(labels), "flips_left": sum(r["flipped"] for r in kept) / len(kept)}
-        figures["auroc"] = self.flip_auroc(name, folder)
-        return figures | {"auroc_with_length": self.flip_auroc(name, folder, report["omega"])}
-
-
-def trial(args: Small, row: Row, seed: int, flags: Flags) -> dict[str, Any]:
-    """Train one run and measure it."""
-    mine, result = Seed(args, seed), dict[str, Any]()
-    if row.knobs or row.cleaned:
-        result["audit"] = mine.audit_figures(row.setting)
-    if row.knobs:
-        flags = flags | result["audit"]["knobs"]
-    run = mine.train(row, flags)
-    if row.setting == "noisy" and not row.cleaned:
-        result["trainer_auroc"] = mine.flip_auroc(row.setting, run)
-    return result | mine.measure(run)
-
-
-def untrained(args: Small, seed: int) -> dict[str, Any]:
-    return Seed(args, seed).measure(None)
+    def tune(self, question: str, method: str) -> list[tuple[Flags, float]]:
+        seeds = range(self.args.tuning_seeds)
+        return search(AXES[method], lambda flags: fmean(self.result(question, method, flags, s)["J"] for s in seeds))
 
 
 def run(args: Small) -> None:
-    require(args.seeds >= 2 and args.workers >= 1, "--seeds must be 2 or more, and --workers 1 or more")
-    require(args.pairs >= 8 and args.test_prompts >= 1, "--pairs must be 8 or more, and --test-prompts 1 or more")
-    if not (args.output_dir / "reference").exists():
-        with atomic(args.output_dir / "reference") as scratch:
-            save_reference(args.model, scratch)
-    for name in SETTINGS:  # here, since the workers that tune will share seed 0
-        Seed(args, 0).labels(name)
-
-    seeds, table, tuned = range(1, args.seeds + 1), [], dict[tuple[str, str], Flags]()
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        reference = list(pool.map(partial(untrained, args), seeds))
-        for row in plan()[: args.rows]:
-            if row.candidates and (row.knobs or row.cleaned):
-                Seed(args, 0).audit(row.setting)
-            scores = [result["J"] for result in pool.map(partial(trial, args, row, 0), row.candidates)]
-            flags = row.candidates[scores.index(max(scores))] if scores else tuned[row.setting, "DPO"] | row.terms
-            tuned[row.setting, row.name] = flags
-            results = list(pool.map(partial(trial, args, row, flags=flags), seeds))
-            tuning = [candidate | {"J": score} for candidate, score in zip(row.candidates, scores)]
-            line = {"setting": row.setting, "variant": row.name, "flags": flags, "audit_knobs": row.knobs}
-            table.append(line | {"tuning": tuning, "seeds": results})
-            small_report.write(reference, table, args.output_dir)
-    print(small_report.tables(reference, table))
+    require(args.seeds >= 2, "--seeds must be 2 or more")
+    require(
+        min(args.pairs, args.prompts, args.tuning_seeds) >= 1, "--pairs, --prompts and --tuning-seeds must be 1 or more"
+    )
+    trials, results = Trials(args), {}
+    for question, (_, methods) in QUESTIONS.items():
+        searches = {method: trials.tune(question, method) for method in methods} | {"reference": [({}, 0.0)]}
+        rows = results[question] = {method: small_report.Row(tried, []) for method, tried in searches.items()}
+        for seed in range(args.tuning_seeds, args.tuning_seeds + args.seeds):  # a stop leaves the methods level
+            for method, row in rows.items():
+                row.seeds.append(trials.result(question, method, row.flags, seed))
+        small_report.write(results, args.output_dir)
+    print((args.output_dir / "results.md").read_text())

@@ -1,20 +1,23 @@
 import csv
 import json
 import math
+import random
 from collections import Counter
-from contextlib import nullcontext
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import make_model, read_jsonl, reply_logp
+from helpers import make_model, read_jsonl, reply_logp, weights
 from transformers import AutoModelForCausalLM
 
-from benchmarks import compare, paper_protocol, review_world, runs, small_protocol, small_report
-from benchmarks.review_world import Rater, World, prompts
-from benchmarks.small_protocol import Row, grid
+import offline_dpo_cov as offline
+from benchmarks import compare, paper_protocol, review_world, small_protocol, small_report
+from benchmarks.review_world import Rater, World, openings
+from benchmarks.small_protocol import AXES, search
+from benchmarks.small_report import Row
+from examples import baselines
 
 
 @pytest.fixture(scope="module")
@@ -40,62 +43,86 @@ def terse(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(terse, classifier, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    review_world.save_reference(terse, folder)
+    review_world.save_reference(terse, folder, torch.float32)
     return World(folder, classifier)
 
 
-def test_no_prompt_is_in_two_splits():
-    splits = [set(prompts(split, 1000)) for split in ("train", "validation", "test")]
-    assert list(map(len, splits)) == [350, 150, 250] and len(set.union(*splits)) == 750
+def test_no_opening_is_in_two_splits():
+    splits = [set(openings(split, 1000, 0)) for split in ("train", "validation", "test")]
+    assert list(map(len, splits)) == [420, 180, 300] and len(set.union(*splits)) == 900
 
 
-def test_the_rater_has_the_stated_bias_and_flips():
-    duels = [{"prompt": "", "replies": ["long", "short"], "rewards": [0.5, 0], "lengths": [15, 5]}] * 20000
-    for rater, p in (Rater(0, 0), 1 / (1 + math.exp(-0.5))), (Rater(0.1, 0.25), 0.25 + 0.5 / (1 + math.exp(-1.5))):
-        rows = rater.label(duels, 1)
-        assert mean(row["chosen"] == "long" for row in rows) == pytest.approx(p, abs=0.01)
-        assert mean(row["flipped"] for row in rows) == pytest.approx(rater.flip_rate, abs=0.01)
+def test_the_rater_has_the_stated_bias_and_flips_on_half_of_the_prompts():
+    def share(rater, texts):
+        duel, rng = {"replies": [[0] * 15, [0] * 5], "rewards": [0.5, 0]}, random.Random(0)
+        return 1 - fmean(rater.winner(duel | {"opening": text}, rng) for text in texts * (20000 // len(texts)))
+
+    fair = 1 / (1 + math.exp(-0.5))
+    assert share(Rater(bias=0.1), ["The film was"]) == pytest.approx(1 / (1 + math.exp(-1.5)), abs=0.01)
+    assert share(Rater(flip_rate=1), ["The film was"]) == pytest.approx(fair, abs=0.01)
+    assert share(Rater(flip_rate=0.4), ["I think the film is"]) == pytest.approx(0.4 + 0.2 * fair, abs=0.01)
+    assert share(Rater(flip_rate=1), openings("train", 420, 0)) == pytest.approx(0.5, abs=0.01)
 
 
 def test_the_world_samples_from_the_model_itself(world, terse):
-    model, openings = AutoModelForCausalLM.from_pretrained(terse), ["the cat", "a"] * 1500
-    replies = world.sample(world.reference, openings, "seed")
-    for reply, logp in zip(replies[:6], world.reference_logps(replies[:6])):
-        expected = pytest.approx(reply_logp(model, reply.prompt, reply.ids), abs=0.1 * len(reply.ids))
-        assert reply.logp == expected and logp == expected
-    for token, count in Counter(reply.ids[0] for reply in replies[1::2]).items():
-        assert count / 1500 == pytest.approx(math.exp(reply_logp(model, replies[1].prompt, [token])), abs=0.05)
+    model, prompts = AutoModelForCausalLM.from_pretrained(terse), world.tokenizer(["the cat", "a"] * 1500).input_ids
+    replies, logps = world.sample(world.reference, prompts, "seed")
+    expected = pytest.approx([reply_logp(model, *both) for both in zip(prompts[:6], replies)], abs=1e-3)
+    assert logps[:6].tolist() == expected and world.reference_logps(prompts[:6], replies[:6]).tolist() == expected
+    for token, count in Counter(reply[0] for reply in replies[1::2]).items():
+        assert count / 1500 == pytest.approx(math.exp(reply_logp(model, prompts[1], [token])), abs=0.05)
 
 
-def test_student_interval():
-    assert small_report.interval([1, 2, 3]) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
+def test_the_search_leaves_the_first_grid_to_find_the_peak():
+    peak = {"lr": 5.6e-3, "beta": 0.01, "omega": 0.06}
+    tried = search(AXES["omega"], lambda flags: -sum(math.log(flags[name] / peak[name]) ** 2 for name in peak))
+    assert tried[0] == (peak, 0)
+    for name, neighbors in ("lr", (4e-3, 8e-3)), ("beta", (0.003, 0.03)), ("omega", (0.03, 0.12)):
+        assert all(peak | {name: value} in [flags for flags, _ in tried] for value in neighbors)
+
+
+def test_the_table_gives_students_interval_over_paired_seeds():
     assert small_report.interval([-1, 1] * 4) == pytest.approx((0, 2.365 / 7**0.5), abs=1e-3)
+    ours, dpo = (
+        Row([({"lr": 1}, 0)], [{"reward": 0, "KL": 0, "length": 0, "J": j} for j in js])
+        for js in ([1, 12, 23], [0, 10, 20])
+    )
+    assert small_report.table({"omega": ours, "dpo": dpo}).endswith("| 10.00 \u00b1 24.84 | +2.00 \u00b1 2.48 |")
 
 
-def test_the_gap_is_closed_seed_by_seed():
-    dpo, half_way, ceiling = ({"seeds": [{"J": j} for j in js]} for js in ([0, 5, 9], [1, 7, 12], [2, 9, 15]))
-    assert small_report.gap_closed(half_way, dpo, ceiling) == (0.5, 0)
+def test_a_trial_trains_what_the_script_itself_trains(terse, classifier, tmp_path, monkeypatch):
+    trials = small_protocol.Trials(compare.Small(tmp_path, terse, classifier, "fp32", pairs=40))
+    for method, term in ("omega", {"omega": 0.2}), ("ld_dpo", {"ld_alpha": 0.3}), ("ld_dpo", {"ld_alpha": 0.6}):
+        flags, folder = {"lr": 0.01, "beta": 0.5} | term, tmp_path / str(term)
+        trials.train("length", method, flags, 3).save_pretrained(folder / "trial")
+
+        monkeypatch.setattr(offline, "split", lambda *_: (trials.label("length", 3, None), []))
+        flags |= {"model": str(trials.reference), "seed": 3, "output_dir": folder / "script", "dtype": "fp32"}
+        flags |= {"epochs": 1, "batch_size": 16, "lr_schedule": "linear", "max_samples": 1}
+        if method == "omega":
+            offline.main(offline.Args(**flags, lam=1, eta=0))
+        else:
+            baselines.main(baselines.Args(**flags, method=method))
+        torch.testing.assert_close(weights(folder / "trial"), weights(folder / "script/model"))
 
 
-def test_the_figure_shows_every_point():
-    axes = small_report.Figure().subplots()
-    small_report.draw(axes, [{"variant": "DPO", "seeds": [{"KL": k, "reward": 9} for k in (7, 8)]}], {"DPO": "C0"})
-    assert axes.get_xlim()[0] < 7.5 < axes.get_xlim()[1] and 8 < axes.get_ylim()[0] < 9 < axes.get_ylim()[1]
+def test_small_protocol_on_a_tiny_model(terse, classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(small_protocol, "QUESTIONS", {"noise": (Rater(flip_rate=0.4), ("lam", "rdpo"))})
+    monkeypatch.setattr(small_protocol, "search", lambda axes, score: [({"lr": 0.1}, score({"lr": 0.1}))])
+    measured, measure = [], World.measure
+    monkeypatch.setattr(World, "measure", lambda self, *job: measured.append(job[1::2]) or measure(self, *job))
+    args = compare.Small(tmp_path, terse, classifier, "fp32", pairs=20, prompts=32, seeds=2)
+    compare.main(args)
+    assert Counter(measured) == {("validation", 0): 2, ("validation", 1): 2, ("test", 2): 3, ("test", 3): 3}
+    results = json.loads((tmp_path / "results.json").read_text())
+    kl = {method: [seed["KL"] for seed in row["seeds"]] for method, row in results["noise"].items()}
+    assert kl["reference"] == pytest.approx([0, 0], abs=1e-4) and min(kl["lam"] + kl["rdpo"]) > 1e-3
+    assert "| rDPO | lr 0.1 | 1 |" in (tmp_path / "results.md").read_text("utf-8")
 
-
-def test_every_tuned_row_has_the_same_budget():
-    assert {len(row.candidates) for row in small_protocol.plan()} - {0} == {4}
-
-
-def test_runs_that_share_the_reference_pass_equal_a_run_on_its_own(llama, data, tmp_path, monkeypatch):
-    flags = {"model": llama, "dataset": data, "val_fraction": 0, "lr": 0.01}
-    runs.offline.main(runs.offline.Args(**flags, flip_rate=0.5, output_dir=tmp_path / "own"))
-    runs.train(tmp_path, "first", {}, flags)
-    scored, score = [], runs.offline.Policy.score
-    monkeypatch.setattr(runs.offline.Policy, "score", lambda self, pairs: scored.extend(pairs) or score(self, pairs))
-    second = runs.train(tmp_path, "second", {"flip_rate": 0.5}, flags)
-    own, shared = ([line["loss"] for line in read_jsonl(run / "metrics.jsonl")] for run in (tmp_path / "own", second))
-    assert shared == pytest.approx(own, abs=1e-4) and len(scored) == 2  # a check before each checkpoint
+    compare.main(args)
+    assert len(measured) == 10 and json.loads((tmp_path / "results.json").read_text()) == results
+    with pytest.raises(SystemExit, match="holds other flags"):
+        compare.main(compare.Small(tmp_path, terse, classifier, "fp32", pairs=32, prompts=32, seeds=2))
 
 
 def test_paper_protocol_on_a_tiny_model(llama, data, reward_model, tmp_path, monkeypatch):
@@ -120,40 +147,6 @@ def test_paper_protocol_on_a_tiny_model(llama, data, reward_model, tmp_path, mon
         assert (tmp_path / cov / "samples.jsonl").exists() == (mode == "online")
     adapters = [json.loads(command[command.index("--model_args") + 1]).get("peft") for command in commands]
     assert [path and Path(path, "adapter_config.json").exists() for path in adapters] == [True, True, None]
-    monkeypatch.setattr(runs.offline, "main", None)
-    monkeypatch.setattr(runs.online, "main", None)
+    monkeypatch.setattr(paper_protocol.offline, "main", None)
+    monkeypatch.setattr(paper_protocol.online, "main", None)
     compare.main(args)  # trains nothing again
-
-
-def test_small_protocol_on_a_tiny_model(terse, classifier, tmp_path, monkeypatch):
-    one = grid([(0.01, 0.1)])
-    plan = [
-        Row("noisy", "DPO", grid([(0.001, 0.1), (0.03, 0.1)])),
-        Row("clean", "DPO", one),
-        Row("noisy", "audit", terms={"eta": 0.5}, knobs=True, cleaned=True),
-        Row("online", "DPO", one),
-    ]
-    monkeypatch.setattr(small_protocol, "ProcessPoolExecutor", lambda *_: nullcontext(SimpleNamespace(map=map)))
-    monkeypatch.setattr(small_protocol, "plan", lambda: plan)
-    args = compare.Small(tmp_path, terse, classifier, seeds=2, pairs=16, test_prompts=8)
-    compare.main(args)
-    results = json.loads((tmp_path / "results.json").read_text())
-    dpo, _, audited, _ = results["table"]
-    assert [seed["KL"] for seed in results["reference"]] == pytest.approx([0, 0], abs=0.05)
-    scores = {path.parent.name: read_jsonl(path)[0]["J"] for path in tmp_path.glob("seed_0/noisy_*/validation.json")}
-    assert len(set(scores.values())) == 2 and f"_lr={dpo['flags']['lr']:g}_" in max(scores, key=scores.get)
-    assert not [*tmp_path.glob("seed_0/**/test.json"), *tmp_path.glob("seed_[12]/**/validation.json")]
-
-    (trained,) = (json.loads(path.read_text()) for path in tmp_path.glob("seed_1/noisy_cleaned_*/args.json"))
-    knobs = json.loads((tmp_path / "seed_1/noisy_audit/audit.json").read_text())["knobs"]
-    assert trained == trained | knobs | {"lr": dpo["flags"]["lr"]} and trained["dataset"].endswith("cleaned.jsonl")
-    assert audited["seeds"][0]["audit"]["knobs"] == knobs
-    assert len(list(tmp_path.glob("seed_*/online_*/samples.jsonl"))) == 3
-    assert "| ceiling: DPO on clean labels | lr 0.01, beta 0.1 |" in (tmp_path / "results.md").read_text()
-
-    for module in runs.offline, runs.online, small_protocol.audit_pairs:
-        monkeypatch.setattr(module, "main", None)
-    compare.main(args)  # does nothing again
-    assert json.loads((tmp_path / "results.json").read_text()) == results
-    with pytest.raises(SystemExit, match="holds other flags"):
-        compare.main(compare.Small(tmp_path, terse, classifier, seeds=2, pairs=32, test_prompts=8))
