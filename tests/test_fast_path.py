@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dpo_cov_extras.fast import attention, kernels, packed
 from dpo_cov_extras.fast.check import choose_path
-from dpo_cov_extras.fast.pairs import Probe
+from dpo_cov_extras.fast.pairs import Probe, packs
+from dpo_cov_extras.fast.tree import Tree
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
@@ -30,6 +32,13 @@ UNPACKED = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "gpt_oss": {"num_local_experts": 4, "sliding_window": 6},
+}
+OWN_HEAD = {
+    "lm_head_multiplier": 3.0,
+    "mamba_d_ssm": 32,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 32,
 }
 
 
@@ -138,11 +147,12 @@ def test_half_precision_is_close_to_fp32(rank, dtype):
     assert torch.cosine_similarity(gradient, expected[1], 0) > 0.99
 
 
-def test_the_check_leaves_no_gradient_and_draws_no_random_number():
+def test_the_check_leaves_no_gradient_draws_no_random_number_and_changes_no_setting():
     model = tiny_model()
-    state = torch.get_rng_state()
+    state, precision = torch.get_rng_state(), torch.backends.mkldnn.matmul.fp32_precision
     choose_path(model, torch.float32, 64)
     assert all(weight.grad is None for weight in model.parameters()) and torch.equal(state, torch.get_rng_state())
+    assert torch.backends.mkldnn.matmul.fp32_precision == precision
 
 
 def test_the_shortest_limit_is_packed():
@@ -182,8 +192,34 @@ def test_a_wrong_scale_or_window_is_caught(monkeypatch, fault, dtype):
     assert "attention would be off" in choose_path(model, dtype, 512).name
 
 
-def test_an_unknown_change_to_the_logits_leaves_the_scripts_own_function():
-    model = tiny_model("falcon_h1", 0, lm_head_multiplier=3.0, mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8)
+@pytest.mark.parametrize(
+    "owner, name, dtype",
+    [(attention.BlockedAttention, "attention's", torch.bfloat16), (packed.FrozenHead, "its", None)],
+)
+def test_right_values_with_a_wrong_gradient_are_caught(monkeypatch, owner, name, dtype):
+    right, dtype = owner.backward, dtype or torch.float32
+    monkeypatch.setattr(attention, "device_kind", lambda _: "cpu")
+    monkeypatch.setattr(owner, "backward", staticmethod(lambda ctx, grad: right(ctx, 0.8 * grad)))
+    assert f"{name} gradients would be off" in choose_path(tiny_model(dtype=dtype), dtype, 64).name
+
+
+class Tf32(TorchDispatchMode):
+    """Products keep 10 bits of their fp32 inputs, as on a GPU with TF32 switched on."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.__name__ in ("mm.default", "bmm.default"):
+            args = [(x.contiguous().view(torch.int32) + 2**12 & -(2**13)).view(torch.float32) for x in args]
+        return operation(*args, **kwargs or {})
+
+
+def test_tf32_keeps_the_fast_path(monkeypatch):
+    monkeypatch.setattr(kernels, "has_onednn", lambda: False)
+    with Tf32():
+        assert choose_path(tiny_model(), torch.float32, 64).name == "fast path"
+
+
+def test_an_unknown_change_to_the_logits_leaves_the_models_own_forward_pass():
+    model = tiny_model("falcon_h1", 0, **OWN_HEAD)
     logps, _, phrase = choose_path(model, torch.float32, 64)
     assert logps is packed.plain_logps and "held whole" in phrase
 
@@ -196,15 +232,15 @@ def test_logits_are_neither_held_whole_nor_kept_for_the_backward_pass(monkeypatc
     logps, *_ = choose_path(model, torch.float32, 512)
     assert saved_numbers(logps, model, pairs) < 400 * 20_000 / 4
     assert saved_numbers(plain_logps, model, pairs) > 400 * 20_000
-    rows = []
-    model.get_output_embeddings().register_forward_hook(lambda module, inputs, out: rows.append(len(out)))
-    values = logps(model, pairs)
-    assert rows == [50] * 8 and torch.allclose(values, plain_logps(model, pairs), rtol=1e-5)
+    expected, sizes, capped = values_and_gradient(plain_logps, model, pairs=pairs), [], packed.capped
+    monkeypatch.setattr(packed, "capped", lambda logits, config: sizes.append(logits.numel()) or capped(logits, config))
+    assert_same(values_and_gradient(logps, model, pairs=pairs), expected)
+    assert max(sizes) <= 50 * 20_000 and sum(sizes) == (1 if rank else 2) * 400 * 20_000  # a frozen head redoes none
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_everything_runs_inside_one_call_of_the_root(kind):
-    model, events = tiny_model(kind), []
+    model, events = tiny_model(kind, rank=0), []
     logps, *_ = choose_path(model, torch.float32, 64)
     model.register_forward_pre_hook(lambda *_: events.append("enter"))
     model.get_output_embeddings().register_forward_hook(lambda *_: events.append("head"))
@@ -262,9 +298,8 @@ def test_swapped_weights_take_effect_at_once(rank):
 
 def test_a_torch_without_onednn_takes_the_fast_path(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    monkeypatch.setattr(kernels, "through_onednn", None)
-    for module in (kernels, attention):
-        monkeypatch.setattr(module, "has_onednn", inspect.unwrap(kernels.has_onednn))
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    monkeypatch.setattr(kernels, "has_onednn", inspect.unwrap(kernels.has_onednn))
     model = tiny_model()
     expected = values_and_gradient(plain_logps, model)
     logps, _, phrase = choose_path(model, torch.float32, 64)
@@ -272,33 +307,92 @@ def test_a_torch_without_onednn_takes_the_fast_path(monkeypatch):
     assert_same(values_and_gradient(logps, model), expected)
 
 
-def test_products_keep_every_digit_of_fp32_and_leave_torchs_settings_alone():
-    a, b = torch.randn(3, 300, 200, requires_grad=True), torch.randn(3, 200, 400, requires_grad=True)
-    before, weights = torch.backends.mkldnn.matmul.fp32_precision, torch.randn(3, 300, 400)
-    found, exact = kernels.product(a, b), a.double() @ b.double()
+def test_products_keep_every_digit_of_fp32():
+    a, b = torch.randn(300, 200, requires_grad=True), torch.randn(200, 400, requires_grad=True)
+    weights, found, exact = torch.randn(300, 400), kernels.product(a, b), a.double() @ b.double()
     gradients = [torch.autograd.grad((out * weights).sum(), (a, b)) for out in (found, exact)]
     for ours, theirs in [(found, exact), *zip(*gradients)]:
         assert (ours - theirs).norm() < 1e-6 * theirs.norm()
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 def test_onednn_is_shunned_where_it_rounds(monkeypatch):
     exact = torch.Tensor.__matmul__
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: exact(a.bfloat16().float(), b))
-    assert not inspect.unwrap(kernels.has_onednn)()
+    assert not inspect.unwrap(attention.onednn_is_exact)()
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+def random_tree(seed):
+    """Pairs over three tokens that open as earlier ones do: they branch anywhere, hold one another and repeat."""
+    rng, pairs = random.Random(seed), []
+    for _ in range(rng.randint(1, 7)):
+        earlier = rng.choice(pairs) if pairs and rng.random() < seed % 3 / 2 else Probe([], [], [])
+        opening = [*earlier.prompt, *earlier.chosen][: rng.randint(0, 40)]
+        prompt = opening + rng.choices(range(3), k=rng.choice([not opening, 1, 12]))
+        chosen = rng.choices(range(3), k=rng.choice([1, 2, 5, 30]))
+        rejected = chosen[: rng.randint(1, 8)] + rng.choices(range(3), k=rng.choice([0, 1, 9]))
+        pairs.append(Probe(prompt, chosen, rejected))
+    return pairs
+
+
+def distinct_openings(pairs):
+    sequences = [(*pair.prompt, *reply) for pair in pairs for reply in (pair.chosen, pair.rejected)]
+    return {sequence[:n] for sequence in sequences for n in range(1, len(sequence))}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral", "gpt2"])
-def test_each_devices_way_through_attention_equals_the_plain_forward(monkeypatch, kind, device):
+def test_any_tree_equals_the_plain_forward_and_computes_each_opening_once(monkeypatch, kind, device):
     monkeypatch.setattr(attention, "device_kind", lambda _: device)
     monkeypatch.setattr(attention, "BLOCK", 3)
-    monkeypatch.setattr(attention, "MOST_KEYS_KEPT", 10)
-    model, pairs = tiny_model(kind), random_pairs([(13, 9, 17), (1, 1, 2), (4, 40, 1), (20, 3, 2), (2, 2, 30)])
-    expected = values_and_gradient(plain_logps, model, pairs=pairs)
-    logps, _, phrase = choose_path(model, torch.float32, 64)
+    model, rows = tiny_model(kind), []
+    untouched = copy.deepcopy(model)
+    logps, _, phrase = choose_path(model, torch.float32, 128)
     assert phrase == "fast path"
-    assert_same(values_and_gradient(logps, model, pairs=pairs), expected)
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: rows.append(out.shape[1]))
+    for pairs in map(random_tree, range(9)):
+        expected = values_and_gradient(plain_logps, untouched, pairs=pairs)
+        assert_same(values_and_gradient(logps, model, pairs=pairs), expected)
+        assert rows.pop() == len(distinct_openings(pairs))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_long_opening_is_not_kept_once_for_each_branch(monkeypatch, device):
+    monkeypatch.setattr(attention, "device_kind", lambda _: device)
+    model = tiny_model(hidden_size=256, head_dim=64)
+    logps, *_ = choose_path(model, torch.float32, 1024)
+    pairs = [Probe([7] * 400 + [i], [1, 2], [3, 4]) for i in range(40)]
+    chain = Probe(list(range(260)) * 2, [1], [2])  # as many tokens
+    assert saved_numbers(logps, model, pairs) < 2.5 * saved_numbers(logps, model, [chain])
+
+
+@pytest.mark.parametrize("shares", [True, False])
+@pytest.mark.parametrize("processes", [1, 3])
+def test_packs_hold_each_pair_once_within_the_budget(processes, shares):
+    for seed in range(30):
+        pairs, budget = random_tree(seed) + random_tree(seed + 30), 5 * seed + 1
+        hands = packs(pairs, budget, processes, shares)
+        everything = [pack for hand in hands for pack in hand]
+        assert len(hands) == processes and sorted(i for pack in everything for i in pack) == list(range(len(pairs)))
+        for pack in ([pairs[i] for i in pack] for pack in everything):
+            whole = sum(2 * len(pair.prompt) + len(pair.chosen) + len(pair.rejected) - 2 for pair in pack)
+            assert len(pack) == 1 or 0 < (len(distinct_openings(pack)) if shares else whole) <= budget
+
+
+def test_packs_keep_an_opening_together_and_balance_the_processes():
+    pairs = [Probe([i % 2] * 900 + [i], [1] * 20, [2] * 20) for i in range(8)]
+    assert packs(pairs, 2000) == [[[0, 2, 4, 6], [1, 3, 5, 7]]]
+    assert packs(pairs, 2000, processes=2) == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+    uneven = [Probe([i] * n, [1], [2]) for i, n in enumerate([100, 90, 20, 10])]
+    assert packs(uneven, 2000, processes=2) == [[[0, 3]], [[1, 2]]]
+
+
+def test_a_gpus_plain_attention_never_asks_for_the_kernel_that_keeps_all_scores(monkeypatch):
+    model, calls, kernel = tiny_model(), [], F.scaled_dot_product_attention
+    expected = plain_logps(model, random_pairs([(13, 9, 17)]))
+    monkeypatch.setattr(attention, "device_kind", lambda _: "cuda")
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(a) or kernel(*a, **k))
+    assert torch.allclose(plain_logps(model, random_pairs([(13, 9, 17)])), expected, atol=1e-5)
+    assert calls and all(q.shape[1] == k.shape[1] for q, k, _ in calls)
 
 
 def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
@@ -322,7 +416,7 @@ def test_capped_attention_keeps_no_scores(monkeypatch, device):
 def test_an_mlp_keeps_two_wide_tensors_and_an_unknown_one_is_left_alone():
     model, pairs = tiny_model(intermediate_size=4096, num_hidden_layers=1), random_pairs([(10, 20, 20)])
     logps, *_ = choose_path(model, torch.float32, 64)
-    assert 2 * 50 * 4096 < saved_numbers(logps, model, pairs) < 3 * 50 * 4096
+    assert 2 * 48 * 4096 < saved_numbers(logps, model, pairs) < 3 * 48 * 4096
     other = tiny_model("phi3")
     kernels.speed_up(other, torch.float32)
     assert "forward" not in vars(other.base_model.model.model.layers[0].mlp)
@@ -349,12 +443,63 @@ def test_decoding_changes_no_number_and_gives_the_fp32_adapters_back():
     assert all(map(torch.equal, trainable(model), before)) and trainable(model)[0].dtype == torch.float32
 
 
-def test_large_scores_keep_their_differences_in_bf16(monkeypatch):
-    monkeypatch.setattr(attention, "device_kind", lambda _: "mps")  # which always works in blocks
+def test_large_scores_keep_their_differences_in_bf16():
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 2, 40, 16).bfloat16() for _ in range(3))
     q[..., 0] = k[..., 0] = 100  # as large biases do
-    layout = attention.Layout([(20, 19, 1)], q.device)
-    found, _ = attention.packed_attention(None, q, k, v, None, layout=layout)
+    found, _ = attention.packed_attention(None, q, k, v, None, tree=Tree([[0] * 40], q.device))
     exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True).transpose(1, 2)
-    assert (found - exact)[:, :39].norm() < 0.01 * exact.norm()
+    assert (found - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["linear", "conv1d", "4 bits"])
+@torch.no_grad()
+def test_an_update_far_below_the_rounding_survives_on_average(kind, dtype):
+    torch.manual_seed(0)
+    base = hf.pytorch_utils.Conv1D(256, 64) if kind == "conv1d" else torch.nn.Linear(64, 256)
+    base.weight.normal_(std=1 / 8), base.bias.normal_()
+    model = torch.nn.Sequential(base).to(dtype)
+    if kind == "4 bits":
+        model[0] = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 256, compute_dtype=dtype, quant_type="nf4")
+        model[0].load_state_dict(base.state_dict())
+        model.is_loaded_in_4bit, model[0].support_avx512bf16_for_cpu = True, False
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["0"], fan_in_fan_out=kind == "conv1d")
+    model = peft.get_peft_model(model.to(DEVICE), config).eval()
+    model.device, layer, x = torch.device(DEVICE), model.base_model.model[0], torch.randn(2000, 64).to(DEVICE, dtype)
+    weight, small = layer.lora_B.default.weight, torch.finfo(dtype).eps / 100 * torch.randn(256, 4, device=DEVICE)
+    update = 2 * x.float() @ layer.lora_A.default.weight.T @ small.T
+
+    def kept():
+        weight.zero_()
+        before = layer(x).float()
+        weight.copy_(small)
+        return ((layer(x).float() - before) * update).sum() / (update**2).sum()
+
+    by_peft, expected = kept(), layer(x)
+    kernels.speed_up(model, dtype)
+    assert by_peft < 0.3 and 0.95 < kept() < 1.05 and torch.allclose(layer(x), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind, options", [("llama", {}), ("gpt2", {}), ("lfm2", {}), ("falcon_h1", OWN_HEAD)])
+def test_on_every_path_16_bits_show_the_margin_that_fp32_learns_in_a_small_step(kind, options, dtype):
+    pairs, options = random_pairs([(4, 60, 60)] * 12), options | {"initializer_range": 0.1}
+    model = tiny_model(kind, dtype=dtype, lora={"exclude_modules": ["out_proj", "conv1d"]}, **options)
+    for name, weight in model.named_parameters():
+        weight.data *= "lora_B" not in name
+    exact = copy.deepcopy(model).float()
+    logps, *_ = choose_path(model, dtype, 64)
+
+    @torch.no_grad()
+    def margins():
+        with torch.autocast(DEVICE, dtype):
+            found = logps(model, pairs)
+        return torch.stack([(x[:, 0] - x[:, 1]).double().sum() for x in (found, plain_logps(exact, pairs))])
+
+    before, tokens = margins(), plain_logps(exact, pairs)
+    (tokens[:, 0] - tokens[:, 1]).sum().backward()
+    for weight, twin in zip(trainable(model), trainable(exact)):
+        weight.data = twin.data = twin.data + torch.finfo(dtype).eps / 20 * twin.grad.sign()
+    in_16_bits, in_fp32 = margins() - before
+    assert 0.85 < in_16_bits / in_fp32 < 1.15

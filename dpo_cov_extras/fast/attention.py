@@ -1,82 +1,34 @@
-"""Attention over one row of prompt, chosen, rejected, prompt, ...: a reply sees its own prompt and itself.
+"""Attention over a tree: by torch's fused kernel on a GPU, and in plain products elsewhere or under a soft cap."""
 
-The row is gathered into ordinary causal sequences, prompt and reply, and the outputs are put back in its order.
-"""
-
-import math
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from dpo_cov_extras.fast.kernels import has_onednn, product
+from dpo_cov_extras.fast.kernels import keeps_fp32, suits_onednn
+from dpo_cov_extras.fast.tree import Tree
 
 # What a model may hand to its attention without changing the result.
 HARMLESS = ("position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states", "return_dict")
-BLOCK = 128  # queries whose scores exist at once
-MOST_KEYS_KEPT = 512  # a block with more keys is worked out again in the backward pass
+BLOCK = 64  # queries whose scores exist at once on a CPU
+
+Block = tuple[slice, Tensor, Tensor]  # its queries, its keys, and the mask for the last of those keys
+Batch = tuple[Tensor, Tensor, Tensor | None]  # [rows, m] queries, [rows, n] keys, and the mask unless it is causal
 
 
 class CannotPack(Exception):
     """Why a model's log-probs would be wrong in a packed row."""
 
 
-class Sequence(NamedTuple):
-    places: list[int]  # in the row
-    known: int  # leading tokens whose outputs another sequence gives: the prompt, for a rejected reply
-
-
-class Layout:
-    """Where a row's tokens go, worked out once for all layers from the lengths of (prompt, chosen, rejected)."""
-
-    def __init__(self, lengths: list[tuple[int, int, int]], device: torch.device) -> None:
-        self.kind = device_kind(device)
-        sequences, end = [], 0
-        for prompt, chosen, rejected in lengths:
-            start, end = end, end + prompt + chosen + rejected
-            sequences.append(Sequence([*range(start, end - rejected)], 0))
-            sequences.append(Sequence([*range(start, start + prompt), *range(end - rejected, end)], prompt))
-
-        queries: list[int] = []
-        keys: list[int] = []
-        back = [0] * end
-        self.shapes = []  # of each batch: sequences, queries in each, keys in each
-        for batch in [[one] for one in sequences] if self.kind == "cpu" else by_octave(sequences):
-            longest, skip = max(len(one.places) for one in batch), min(one.known for one in batch)
-            self.shapes.append((len(batch), longest - skip, longest))
-            for places, known in batch:
-                for i in range(known, len(places)):
-                    back[places[i]] = len(queries) + i - skip
-                padded = places + places[-1:] * (longest - len(places))  # at the end, where no real token looks
-                queries += padded[skip:]
-                keys += padded
-        self.queries, self.keys, self.back = (torch.tensor(index, device=device) for index in (queries, keys, back))
-        self.longest = max(shape[2] for shape in self.shapes)
-        self.mask = cache(partial(causal_mask, device=device))
-
-
 def device_kind(device: torch.device) -> str:
     """Every choice between devices asks here, so that a CPU can test and count what a GPU would do."""
     return device.type
-
-
-def by_octave(sequences: list[Sequence]) -> list[list[Sequence]]:
-    """A GPU pays for calls more than for padding: it gets one batch for each halving of length, however many pairs."""
-    octaves: list[list[Sequence]] = []
-    for sequence in sorted(sequences, key=lambda one: -len(one.places)):
-        if not octaves or 2 * len(sequence.places) <= len(octaves[-1][0].places):
-            octaves.append([])
-        octaves[-1].append(sequence)
-    return octaves
-
-
-def causal_mask(m: int, n: int, window: int | None, repeats: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[m * repeats, n], to add to the scores of queries that are the last m of n keys."""
-    seen = torch.ones(m, n, dtype=torch.bool, device=device).tril(n - m).triu(n - m + 1 - (window or n))
-    return torch.where(seen, 0.0, -math.inf).to(dtype).repeat_interleave(repeats, 0)
 
 
 def packed_attention(
@@ -86,7 +38,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    tree: Tree,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -96,70 +48,149 @@ def packed_attention(
     for name, option in (options | {"attention_mask": attention_mask}).items():
         if name not in HARMLESS and (isinstance(option, Tensor) or option):
             raise CannotPack(f"its attention takes the option '{name}'")
-    scale = scaling or query.shape[-1] ** -0.5
-
-    def gather(x: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-        parts = x[0].transpose(0, 1).to(value.dtype).index_select(0, index).split([a * b for a, b in shapes])
-        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes)]
-
-    queries = gather(query, layout.queries, [(count, m) for count, m, _ in layout.shapes])
-    keys, values = (gather(x, layout.keys, [(count, n) for count, _, n in layout.shapes]) for x in (key, value))
-    # torch's kernel has no cap, holds all scores on Apple's GPU, and on a CPU makes no use of oneDNN.
-    in_blocks = softcap or layout.kind == "mps" or (layout.kind == "cpu" and has_onednn())
-    attend = partial(blocked_attention, cap=softcap) if in_blocks else fused_attention
-    out = [attend(q, k, v, layout, scale, sliding_window).flatten(0, 1) for q, k, v in zip(queries, keys, values)]
-    return torch.cat(out).to(value.dtype).index_select(0, layout.back)[None], None
-
-
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
-    """[sequences, tokens, heads, width] in and out, by torch's own kernel. The queries are the last of the keys."""
-    m, n, repeats = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
-    mask = None if m == n <= (window or n) else layout.mask(m, n, window, 1, q.dtype)
-    k, v = (x.repeat_interleave(repeats, 2) for x in (k, v))  # without flash attention, enable_gqa holds all scores
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale).transpose(1, 2)
+    scale, kind = scaling or query.shape[-1] ** -0.5, device_kind(query.device)
+    window = sliding_window if sliding_window and sliding_window < tree.longest else None
+    is_fused = kind == "cuda" and not softcap
+    if (is_fused, window) not in tree.plans:
+        size = BLOCK if kind == "cpu" else 8 * BLOCK
+        plan = plan_batches(tree, window, value.dtype) if is_fused else plan_blocks(tree, window, size)
+        tree.plans[is_fused, window] = plan
+    q, k, v = (x[0].to(value.dtype) for x in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        if is_fused:
+            return fused_attention(q, k, v, scale, *tree.plans[is_fused, window])[None], None
+        return BlockedAttention.apply(q, k, v, scale, softcap, tree.plans[is_fused, window])[None], None
 
 
-def blocked_attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None, cap: float | None
-) -> Tensor:
-    """fused_attention in plain products, a block of queries at a time, each with just the keys that it can see."""
-    size = 4 * BLOCK if layout.kind == "cuda" else BLOCK
-    repeats, end = q.shape[2] // k.shape[2], k.shape[1] - q.shape[1]
-    # The heads that share a key become further queries of one head: [sequences, key heads, tokens * repeats, width].
-    q = (q * scale).unflatten(2, (-1, repeats)).transpose(1, 2).flatten(2, 3)
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    widest_mask = layout.mask(size, layout.longest, window, repeats, torch.float32)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = widest_mask[-q.shape[2] :, -k.shape[2] :]
-        scores = (cap * torch.tanh(product(q, k.mT) / cap)).add_(mask) if cap else Scores.apply(q, k, mask)
-        return product(scores.softmax(-1), v)
-
-    out = []
-    with torch.autocast(q.device.type, enabled=False):
-        for block in q.split(size * repeats, 2):
-            start = max(end + 1 - window, 0) if window else 0
-            end += block.shape[2] // repeats
-            inputs = block, k[:, :, start:end], v[:, :, start:end]
-            again = cap or end - start > MOST_KEYS_KEPT
-            out.append(checkpoint(attend, *inputs, use_reentrant=False) if again else attend(*inputs))
-    return torch.cat([part.unflatten(2, (-1, repeats)).transpose(1, 2) for part in out], 1).flatten(2, 3)
+def plan_batches(tree: Tree, window: int | None, dtype: torch.dtype) -> tuple[list[Batch], Tensor]:
+    """The kernel's calls, and where each token's output is among theirs. A GPU pays for calls more than for padding."""
+    batches: list[Batch] = []
+    if not window and sum(map(len, tree.leaves)) <= 2 * len(tree.ids):
+        # Little is shared, so whole sequences go to the causal kernel, the fastest: a call for each halving of length.
+        octaves: list[list[list[int]]] = []
+        for path in sorted(tree.leaves, key=len, reverse=True):
+            if not octaves or 2 * len(path) <= len(octaves[-1][0]):
+                octaves.append([])
+            octaves[-1].append(path)
+        groups = [[pad(path, len(octave[0])) for path in octave] for octave in octaves]
+        batches += [(places, places, None) for places in (tree.tensor(rows).clamp(min=0) for rows in groups)]
+    else:
+        # Blocks this long hold at most three keys for each query, however many sequences share an opening.
+        blocks = tree.blocks(max((window or tree.longest) // 2, 2 * BLOCK), window)
+        longest = -(-max(len(keys) for _, keys in blocks) // 16) * 16  # the kernel would copy a mask of another width
+        groups = [[pad(list(queries), len(blocks[0][0])) for queries, _ in blocks]]
+        queries, keys = tree.tensor(groups[0]).clamp(min=0), tree.tensor([pad(keys, longest) for _, keys in blocks])
+        queries = queries.cummax(1).values  # padding repeats the last query, which sees something
+        batches.append((queries, keys.clamp(min=0), tree.mask(queries, keys, window)[:, None].to(dtype)))
+    back = {place: i for i, place in enumerate(place for rows in groups for row in rows for place in row)}
+    return batches, tree.tensor([back[place] for place in range(len(tree.ids))])
 
 
-class Scores(torch.autograd.Function):
-    """q k' + mask, for a softmax. Some models' scores are in the thousands, where 16 bits would lose their differences.
+def pad(places: list[int], length: int) -> list[int]:
+    return places + [-1] * (length - len(places))
 
-    So they are worked out in fp32 and rounded only once their largest is 0, a shift that the softmax does not see.
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, batches: list[Batch], back: Tensor) -> Tensor:
+    """[heads, tokens, width] in, and [tokens, heads, width] out."""
+
+    def gather(x: Tensor, indices: list[Tensor]) -> list[Tensor]:
+        rows = x.transpose(0, 1).index_select(0, torch.cat([index.flatten() for index in indices]))
+        parts = rows.split([index.numel() for index in indices])
+        return [part.unflatten(0, index.shape).transpose(1, 2) for part, index in zip(parts, indices)]
+
+    queries, keys, masks = map(list, zip(*batches))
+    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))  # see ungrouped_attention
+    out = [
+        F.scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, scale=scale).transpose(1, 2).flatten(0, 1)
+        for *inputs, mask in zip(gather(q, queries), gather(k, keys), gather(v, keys), masks)
+    ]
+    return torch.cat(out).index_select(0, back)
+
+
+def plan_blocks(tree: Tree, window: int | None, size: int) -> list[Block]:
+    blocks = []
+    for queries, keys in tree.blocks(size, window):
+        seen_by_all = 0 if window else min(tree.positions[queries.start : queries.stop])
+        index = tree.tensor(keys)
+        mask = tree.mask(index[-len(queries) :], index[seen_by_all:], window)
+        blocks.append((slice(queries.start, queries.stop), index, mask[:, None]))
+    return blocks
+
+
+class BlockedAttention(torch.autograd.Function):
+    """fused_attention, a block of queries at a time. Neither scores nor copies of keys are kept for the backward pass.
+
+    The heads that share a key become further queries of one head: [key heads, tokens, heads for each, width].
     """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
-        ctx.save_for_backward(q, k)
-        scores = product(q.float(), k.float().mT).add_(mask)
-        return scores if q.dtype == torch.float32 else scores.sub_(scores.amax(-1, keepdim=True)).to(q.dtype)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None, blocks: list[Block]) -> Any:
+        q = q.unflatten(0, (len(k), -1)).transpose(1, 2).clone(memory_format=torch.contiguous_format).mul_(scale)
+        k, v = k.contiguous(), v.contiguous()
+        ctx.save_for_backward(q, k, v)
+        ctx.options = scale, cap, blocks
+        out = q.new_empty(q.shape[1], len(k), q.shape[2], v.shape[2])
+        with through_onednn(suits_onednn(q, k) and onednn_is_exact()):
+            for queries, keys, mask in blocks:
+                weights, _ = attention_weights(q[:, queries].flatten(1, 2), k.index_select(1, keys), mask, cap)
+                out[queries] = (weights @ v.index_select(1, keys)).unflatten(1, (len(mask), -1)).transpose(0, 1)
+        return out.flatten(1, 2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        q, k = ctx.saved_tensors
-        return product(grad, k), product(grad.mT, q), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v), (scale, cap, blocks) = ctx.saved_tensors, ctx.options
+        grad = grad.unflatten(1, (len(k), -1)).transpose(0, 1)
+        dq, dk, dv = torch.empty_like(q), *(torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
+        with through_onednn(suits_onednn(q, k) and onednn_is_exact()), torch.autocast(q.device.type, enabled=False):
+            for queries, keys, mask in blocks:
+                q_part, d_out, k_part = (
+                    q[:, queries].flatten(1, 2),
+                    grad[:, queries].flatten(1, 2),
+                    k.index_select(1, keys),
+                )
+                weights, squashed = attention_weights(q_part, k_part, mask, cap)
+                d_scores = torch._softmax_backward_data(d_out @ v.index_select(1, keys).mT, weights, -1, weights.dtype)
+                if squashed is not None:
+                    d_scores *= 1 - squashed**2
+                dq[:, queries] = (d_scores @ k_part).unflatten(1, (len(mask), -1))
+                dk.index_add_(1, keys, (d_scores.mT @ q_part).float())
+                dv.index_add_(1, keys, (weights.mT @ d_out).float())
+        return dq.mul_(scale).transpose(1, 2).flatten(0, 1), dk, dv, None, None, None
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
+    """Without a cap, some models' scores are in the thousands, where 16 bits would lose their differences."""
+    squashed = (q @ k.mT).float().div_(cap).tanh_() if cap else None
+    scores = q.float() @ k.float().mT if squashed is None else squashed * cap
+    scores.unflatten(1, (len(mask), -1))[..., -mask.shape[-1] :].add_(mask)
+    return scores.softmax(-1).to(q.dtype), squashed
+
+
+@contextmanager
+def through_onednn(is_wanted: bool) -> Iterator[None]:
+    """torch hands a batch of fp32 products to oneDNN only if that may round them to bf16."""
+    settings: Any = torch.backends.mkldnn.matmul
+    before = settings.fp32_precision
+    settings.fp32_precision = "bf16" if is_wanted else before
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@cache
+def onednn_is_exact() -> bool:
+    """Whether, though it may round, it does not. It does on Intel's AMX."""
+    with through_onednn(True):
+        return keeps_fp32(torch.device("cpu"))
+
+
+def ungrouped_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
+    """transformers' own attention, with a copy of its key for each head.
+
+    In fp32 or on a GPU before Ampere, the only kernel that takes fewer keys than heads keeps all its scores.
+    """
+    if device_kind(q.device) == "cuda" and q.shape[1] > k.shape[1] and q.shape[2] > 1:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return sdpa_attention_forward(module, q, k, v, *args, **options)

@@ -11,18 +11,11 @@ import transformers as hf
 from torch import Tensor
 from transformers.masking_utils import eager_mask
 
-from dpo_cov_extras.fast import attention, packed
-from dpo_cov_extras.fast.attention import CannotPack, Layout
-from dpo_cov_extras.fast.packed import (
-    ATTENTION,
-    hidden_states,
-    packed_logps,
-    plain_logps,
-    prepare,
-    text_config,
-    using_attention,
-)
+from dpo_cov_extras.fast import attention, kernels, packed
+from dpo_cov_extras.fast.attention import CannotPack
+from dpo_cov_extras.fast.packed import text_config
 from dpo_cov_extras.fast.pairs import Probe, Tokens
+from dpo_cov_extras.fast.tree import Tree
 
 Logps = Callable[[Any, Sequence[Tokens]], Tensor]
 
@@ -33,107 +26,137 @@ class Path(NamedTuple):
     name: str
 
 
+class Findings(NamedTuple):
+    logps: Tensor  # of each reply
+    gradient: Tensor  # of a weighted sum of the tokens' log-probs, by the embedding of each of the probes' tokens
+
+
 def choose_path(model: Any, dtype: torch.dtype, limit: int) -> Path:
-    """The fastest function that agrees with plain_logps on this model.
+    """The fastest function that agrees with the model's own forward pass.
 
     `limit` is the most tokens in a prompt plus a reply. The model must be unpatched: it is the check's yardstick.
     """
     autocast = partial(torch.autocast, model.device.type, dtype, enabled=dtype != torch.float32)
-    probes = probe_pairs(model, limit)
-    with torch.no_grad(), autocast():
-        expected = plain_logps(model, probes).sum(-1)
+    is_exact = dtype == torch.float32 and kernels.keeps_fp32(model.device)
+    with autocast():
+        expected = measure(model, packed.plain_logps, limit)
     unpatched = [layer for layer in model.modules() if "forward" not in vars(layer)]
-    prepare(model, dtype)
+    packed.prepare(model, dtype)
 
-    def check_values(logps: Logps) -> None:
-        with torch.no_grad(), autocast():
-            gap = ((logps(model, probes).sum(-1) - expected).norm() / expected.norm()).item()
-        if not gap < (2e-5 if dtype == torch.float32 else 2e-2):
-            raise CannotPack(f"its log-probs would be off by {gap:.3%}")
+    def fault(logps: Logps) -> str | None:
+        try:
+            with autocast():
+                if logps is packed.packed_logps:
+                    check_positions(model, limit)
+                    check_attention(model, limit, dtype)
+                compare(measure(model, logps, limit), expected, is_exact)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model's own code may fail in any way on a row that it was not written for
+            return str(error) if isinstance(error, CannotPack) else f"packed rows raise {type(error).__name__}"
+        return None
 
-    try:
-        with autocast():
-            check_isolation(model, limit)
-        with torch.no_grad(), autocast():
-            check_positions(model, limit)
-            check_attention(model, probes[0], dtype)
-        check_values(packed_logps)
-        return Path(packed_logps, True, "fast path")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a model's own code may fail in any way on a row that it was not written for
-        reason = str(error) if isinstance(error, CannotPack) else f"packed rows raise {type(error).__name__}"
-    try:
-        check_values(packed.unpacked_logps)
+    if not (reason := fault(packed.packed_logps)):
+        return Path(packed.packed_logps, True, "fast path")
+    if not fault(packed.unpacked_logps):
         return Path(packed.unpacked_logps, False, f"plain path, since {reason}")
-    except (CannotPack, AttributeError, TypeError):
-        for layer in unpatched:  # the fault may lie in a faster layer
+    name = f"plain path, since {reason}; a reply's logits are held whole"
+    if fault(packed.plain_logps):  # it lies in one of our layers
+        for layer in unpatched:
             vars(layer).pop("forward", None)
-        return Path(plain_logps, False, f"plain path, since {reason}; a reply's logits are held whole")
+        name += ", and its layers are the libraries' own"
+    return Path(packed.plain_logps, False, name)
 
 
-def probe_pairs(model: Any, limit: int) -> list[Probe]:
-    """Two pairs of random tokens. The first is longer than any attention window that `limit` lets matter."""
+def measure(model: Any, logps: Logps, limit: int) -> Findings:
+    """On two pairs that branch inside their prompts, at a prompt's end and inside their replies."""
+    ids = sorted(random.Random(0).sample(range(text_config(model).vocab_size), 16))
+    shapes = ([1, 2, 3, 4], [0, 0, 5], [6, 7, 8]), ([1, 2, 9], [10, 11, 12], [10, 13, 14, 15])
+    room = max(limit // 2, 1)
+    pairs = [Probe(*([ids[i] for i in part[:room]] for part in shape)) for shape in shapes]
+    nudge = torch.zeros(16, model.get_input_embeddings().weight.shape[1], device=model.device, requires_grad=True)
+
+    def add_nudge(_: Any, inputs: tuple[Tensor], out: Tensor) -> Tensor:
+        return out + nudge[(inputs[0][..., None] > inputs[0].new_tensor(ids[:-1])).sum(-1)].to(out.dtype)
+
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(add_nudge):
+        tokens = logps(model, pairs)
+        weights = torch.linspace(-1, 2, tokens.numel(), device=model.device).view_as(tokens)
+        weights[0, 0] = 0  # the reply that holds token 0, and comes first in the row
+        (gradient,) = torch.autograd.grad(tokens, nudge, weights)
+    sums = tokens.detach().sum(-1)
+    if len((probe := long_probe(model, limit)).prompt) > 8:
+        with torch.no_grad():
+            sums = torch.cat([sums, logps(model, [probe]).sum(-1)])
+    return Findings(sums, gradient)
+
+
+def compare(found: Findings, expected: Findings, is_exact: bool) -> None:
+    if found.gradient[0].nan_to_num(0).any():  # rounding could hide a small leak from a tolerance, but not from this
+        raise CannotPack("its layers carry state from one packed sequence to the next")
+    require_close("log-probs", found.logps, expected.logps, 2e-5 if is_exact else 2e-2)
+    if is_exact:  # with fewer bits, rounding alone changes some models' gradients by more than their size
+        require_close("gradients", found.gradient, expected.gradient, 2e-2)
+
+
+def require_close(name: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
+    if not (gap := ((found.float() - expected).norm() / expected.float().norm()).item()) < tolerance:
+        raise CannotPack(f"its {name} would be off by {gap:.3%}")
+
+
+def long_probe(model: Any, limit: int) -> Probe:
+    """A pair of random tokens that is longer than any attention window that `limit` lets matter."""
     config, rng = text_config(model), random.Random(0)
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
     reach = max((2 * window for window in windows if window and window < limit), default=0)
     reply = min(4, limit // 2)
-    shapes = [(min(max(reach, 8), limit - reply), reply, reply), (1, reply, 1)]
-    return [Probe(*(rng.choices(range(config.vocab_size), k=n) for n in shape)) for shape in shapes]
+    return Probe(
+        *(rng.choices(range(config.vocab_size), k=n) for n in (min(max(reach, 8), limit - reply), reply, reply))
+    )
 
 
-def check_isolation(model: Any, limit: int) -> None:
-    """Rounding could hide a small leak between sequences, but the gradient across them must be exactly 0."""
-    embedded: list[Tensor] = []
-    hook = model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_()))
-    try:
-        with torch.enable_grad():
-            logp = packed_logps(model, [Probe([3], [4], [5]), Probe([6], [7], [8, 9][: limit - 1])])[1, 1].sum()
-    finally:
-        hook.remove()
-    (gradient,) = torch.autograd.grad(logp, embedded[0])
-    if gradient[0, [0, 1, 2, 4]].any():
-        raise CannotPack("its layers carry state from one packed sequence to the next")
-
-
+@torch.no_grad()
 def check_positions(model: Any, limit: int) -> None:
     """A token's position must come from position_ids alone, and not from its place in the row or the row's length."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and limit > rope["original_max_position_embeddings"]:
         raise CannotPack("its position encoding changes with the longest sequence in a row")
-    tensor = partial(torch.tensor, device=model.device)
-    row = {"input_ids": tensor([[3, 4, 5]]), "layout": Layout([(1, 1, 1)], model.device)}
-    with using_attention(text_config(model), ATTENTION):
-        run = partial(hidden_states, model, **row)
-        first, second = (model(instead=partial(run, position_ids=tensor([p]))) for p in ([0, 1, 1], [1, 0, 0]))
-    if torch.equal(first, second):
+    tree = Tree([[3, 4], [3, 5]], model.device)
+    run = partial(packed.tree_states, model, tree)
+    if torch.equal(*(model(instead=partial(run, position_ids=tree.tensor([p]))) for p in ([0, 1, 1], [1, 0, 0]))):
         raise CannotPack("it ignores position_ids")
 
 
-def check_attention(model: Any, probe: Probe, dtype: torch.dtype) -> None:
+@torch.no_grad()
+def check_attention(model: Any, limit: int, dtype: torch.dtype) -> None:
     """Compare packed attention with the model's own, layer by layer, under the model's own mask and options.
 
     In 16 bits the log-probs' rounding hides a wrong scale or window. Here it cannot, since each layer gets fresh
     random inputs that make its attention sharp.
     """
+    probe, generator = long_probe(model, limit), torch.Generator().manual_seed(0)
     prompt, reply = len(probe.prompt), len(probe.chosen)
-    row = [*range(prompt + reply), *range(prompt, prompt + reply)]  # the one reply stands for both
-    layout, generator = Layout([(prompt, reply, reply)], model.device), torch.Generator().manual_seed(0)
+    tree = Tree([[0] * prompt + [branch] * reply for branch in range(3)], model.device)  # each holds the same reply
 
-    def compare(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any) -> Any:
-        q, k, v = (torch.randn(x.shape, generator=generator).to(x.device, dtype) for x in (query, key, value))
-        q *= 2 / (options.get("scaling") or q.shape[-1] ** -0.5) / q.shape[-1] ** 0.5  # scores of deviation 2
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like.device, dtype).requires_grad_()
+
+    @torch.enable_grad()
+    def compared(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+        q, k, v = inputs = noise(query), noise(key), noise(value)
+        q = 2 * q / (options.get("scaling") or q.shape[-1] ** -0.5) / q.shape[-1] ** 0.5  # scores of deviation 2
         own = vars(inspect.getmodule(module))["eager_attention_forward"]
-        expected = own(module, q[:, :, -reply:], k, v, attention_mask[:, :, -reply:], **options)[0].float()
-        q, k, v = (x[:, :, row] for x in (q, k, v))
-        packed = attention.packed_attention(module, q, k, v, None, layout=layout, **options)
-        gap = ((packed[0][:, prompt:] - expected.repeat(1, 2, 1, 1)).norm() / expected.norm() / 2**0.5).item()
-        if not gap < 0.04:
-            raise CannotPack(f"its attention would be off by {gap:.0%}")
-        return packed[0][:, : prompt + reply].to(query.dtype), None
+        expected = own(module, q[:, :, -reply:], k, v, attention_mask[:, :, -reply:], **options)[0].repeat(1, 3, 1, 1)
+        q, k, v = (x.index_select(2, tree.inputs["position_ids"][0]) for x in (q, k, v))
+        found, _ = attention.packed_attention(module, q, k, v, None, tree=tree, **options)
+        require_close("attention", found[:, prompt:], expected, 0.04)
+        pull = partial(torch.autograd.grad, inputs=inputs, grad_outputs=noise(expected), retain_graph=True)
+        for ours, theirs in zip(pull(found[:, prompt:]), pull(expected)):
+            require_close("attention's gradients", ours, theirs, 0.08)
+        return found[:, : prompt + reply].detach().to(query.dtype), None
 
-    hf.AttentionInterface.register("compared", compare)
+    hf.AttentionInterface.register("compared", compared)
     hf.AttentionMaskInterface.register("compared", eager_mask)
-    ids = torch.tensor([[*probe.prompt, *probe.chosen]], device=model.device)
-    with using_attention(text_config(model), "compared"):
-        model(instead=lambda: hidden_states(model, input_ids=ids))
+    ids = tree.tensor([[*probe.prompt, *probe.chosen]])
+    with packed.using_attention(text_config(model), "compared"):
+        model(instead=lambda: packed.hidden_states(model, input_ids=ids))

@@ -1,4 +1,4 @@
-"""Faster layers with the same results, for training and for inference."""
+"""Faster layers for training and for inference, and a LoRA layer whose update survives 16 bits."""
 
 import ctypes
 import os
@@ -20,17 +20,16 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")  # read at its f
 
 
 def speed_up(model: Any, dtype: torch.dtype) -> None:
-    """Give faster forward passes to the layers that are known here. Weights and their names are left alone."""
+    """Give better forward passes to the layers that are known here. Weights and their names are left alone."""
     on_cpu = model.device.type == "cpu"
     if on_cpu and not hasattr(model, "unshard"):  # FSDP's gathered layers would scatter over such a heap
         keep_freed_memory()
     for layer in model.modules():
         if "forward" in vars(layer):  # already replaced, by us or by a library's hook
             continue
-        kind = type(layer)
-        if kind in (torch.nn.Linear, Conv1D) and on_cpu and dtype == torch.float32 and has_onednn():
+        if type(layer) in (torch.nn.Linear, Conv1D) and on_cpu and dtype == torch.float32 and has_onednn():
             layer.forward = partial(linear_forward, layer)
-        elif kind is lora.Linear:
+        elif isinstance(layer, lora.LoraLayer) and is_known(layer):
             layer.forward = partial(lora_forward, layer)
         elif has_forward_of(layer, LlamaMLP):
             layer.forward = partial(mlp_forward, layer)
@@ -55,20 +54,16 @@ def decoding(model: Any, dtype: torch.dtype) -> Iterator[None]:
 
 
 def linear_forward(layer: Any, x: Tensor) -> Tensor:
-    weight = layer.weight if type(layer) is Conv1D else layer.weight.T
-    out = product(x.reshape(-1, x.shape[-1]), weight)
-    if layer.bias is not None:
-        out += layer.bias
-    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[-1])
+    return with_bias(layer, product(x.reshape(-1, x.shape[-1]), matrix(layer)), x)
 
 
 def lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Plain LoRA, without peft's round trip of x through fp32 and its two extra passes over the output."""
     name = plain_adapter(layer)
     if name is None or args or kwargs:
-        return lora.Linear.forward(layer, x, *args, **kwargs)
+        return type(layer).forward(layer, x, *args, **kwargs)
     rows = x.reshape(-1, x.shape[-1])
-    return lora_output(layer, name, rows, lora_down(layer, name, rows)).unflatten(0, x.shape[:-1])
+    return with_bias(layer.base_layer, lora_output(layer, name, rows, lora_down(layer, name, rows)), x)
 
 
 def mlp_forward(mlp: Any, x: Tensor) -> Tensor:
@@ -83,7 +78,7 @@ def mlp_forward(mlp: Any, x: Tensor) -> Tensor:
 
     rows = x.reshape(-1, x.shape[-1])
     inner, low = checkpoint(gated, mlp.gate_proj(rows), mlp.up_proj(rows), use_reentrant=False)
-    return lora_output(mlp.down_proj, name, inner, low).unflatten(0, x.shape[:-1])
+    return with_bias(mlp.down_proj.base_layer, lora_output(mlp.down_proj, name, inner, low), x)
 
 
 def has_forward_of(layer: Any, model_class: Any) -> bool:
@@ -92,14 +87,20 @@ def has_forward_of(layer: Any, model_class: Any) -> bool:
     return own is not None and (own.co_code, own.co_names) == (known.co_code, known.co_names)
 
 
+def is_known(layer: Any) -> bool:
+    is_dense = type(layer) is lora.Linear and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
+    return is_dense or type(layer).__name__ == "Linear4bit"
+
+
 def plain_adapter(layer: Any) -> str | None:
-    """The name of the layer's adapter, if just now it computes W x + scale B A x and nothing else."""
-    if type(layer) is not lora.Linear or type(layer.base_layer) not in (torch.nn.Linear, Conv1D):
-        return None
-    if layer.training or layer.disable_adapters or layer.merged or layer.lora_variant or any(layer.lora_bias.values()):
+    """The name of the layer's adapter, if just now it computes W x + scale B A x with a frozen W, and nothing else."""
+    if not isinstance(layer, lora.LoraLayer) or not is_known(layer) or layer.base_layer.weight.requires_grad:
         return None
     names = layer.active_adapters
-    return names[0] if len(names) == 1 and names[0] in layer.lora_A else None
+    if len(names) != 1 or names[0] not in layer.lora_A or layer.merged or layer.lora_variant:
+        return None
+    drops = layer.training and isinstance(layer.lora_dropout[names[0]], torch.nn.Dropout)
+    return None if drops or layer.lora_bias[names[0]] else names[0]
 
 
 def lora_down(layer: Any, name: str, rows: Tensor) -> Tensor:
@@ -107,49 +108,84 @@ def lora_down(layer: Any, name: str, rows: Tensor) -> Tensor:
 
 
 def lora_output(layer: Any, name: str, rows: Tensor, low: Tensor) -> Tensor:
-    out = layer.base_layer(rows)
-    return out.addmm_(low.to(out.dtype), layer.lora_B[name].weight.to(out.dtype).T, alpha=layer.scaling[name])
+    scale = 0 if layer.disable_adapters else layer.scaling[name]
+    return RoundedOnce.apply(rows.to(low.dtype), low, layer.lora_B[name].weight.to(low.dtype), scale, layer.base_layer)
+
+
+class RoundedOnce(torch.autograd.Function):
+    """W x + scale B low. The update joins the sum inside the kernel that works out W x, before that is rounded.
+
+    peft adds it afterward. In 16 bits, a small update added to a rounded number gives that number back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: Tensor, b: Tensor, scale: float, base: Any) -> Tensor:
+        ctx.save_for_backward(low, b)
+        ctx.scale, ctx.base = scale, base
+        if x.dtype == torch.float32:  # it has digits to spare, and this order is faster
+            return matmul(x, matrix(base).float()).addmm_(low, b.T, alpha=scale)
+        return (low @ b.T).addmm_(x, matrix(base).to(x.dtype), beta=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        low, b = ctx.saved_tensors
+        dx = matmul(grad, matrix(ctx.base).to(grad.dtype).T) if ctx.needs_input_grad[0] else None
+        d_low, db = matmul(grad, b), matmul(low.T, grad).T
+        return (dx, d_low, db, None, None) if ctx.scale == 1 else (dx, d_low * ctx.scale, db * ctx.scale, None, None)
+
+
+def matrix(layer: Any) -> Tensor:
+    """[inputs, outputs]. From 4 bits it is made anew for each product, and never kept."""
+    if state := getattr(layer.weight, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight.data, state).T
+    return layer.weight if type(layer) is Conv1D else layer.weight.T
+
+
+def with_bias(layer: Any, rows: Tensor, x: Tensor) -> Tensor:
+    """The layer's output, in the shape of its input x. The bias comes last, or it would swallow a small update."""
+    rows = rows if layer.bias is None else rows + layer.bias.to(rows.dtype)
+    return rows if x.dim() == 2 else rows.unflatten(0, x.shape[:-1])
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for matrices, or for equally many of them. In fp32 on a CPU it goes through oneDNN where that is exact."""
-    is_fp32 = a.dtype == b.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return OneDnnProduct.apply(a, b) if a.is_cpu and is_fp32 and has_onednn() else a @ b
+    return Product.apply(a, b) if suits_onednn(a, b) else a @ b
 
 
-class OneDnnProduct(torch.autograd.Function):
+class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a if b.requires_grad else None, b)
-        with through_onednn():
-            return a @ b
+        return matmul(a, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        a, b = ctx.saved_tensors
-        with through_onednn():
-            return grad @ b.mT if ctx.needs_input_grad[0] else None, a.mT @ grad if ctx.needs_input_grad[1] else None
+        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
+        return matmul(grad, b.T) if needs_a else None, matmul(grad.T, a).T if needs_b else None
 
 
-@contextmanager
-def through_onednn() -> Iterator[None]:
-    """torch's default library runs AMD's AVX-512 chips at half speed. It yields to oneDNN only if that may round."""
-    settings: Any = torch.backends.mkldnn
-    before, settings.matmul.fp32_precision = settings.matmul.fp32_precision, "bf16"
-    try:
-        yield
-    finally:
-        settings.matmul.fp32_precision = before
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, without gradients. On AMD's chips oneDNN is up to twice as fast as torch's default library."""
+    if not suits_onednn(a, b):
+        return a @ b
+    return torch.ops.mkldnn._linear_pointwise(a, b.T if b.T.is_contiguous() else b.contiguous().T, None, "none", [], "")
+
+
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    return a.is_cpu and a.dtype == b.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and has_onednn()
 
 
 @cache
 def has_onednn() -> bool:
-    """Whether oneDNN is here and, though it may round, does not. It does on Intel's AMX, which has no need of it."""
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    x = torch.full((512, 512), 1 + 2**-23, device="cpu")  # needs every bit of fp32
-    with through_onednn(), torch.autocast("cpu", enabled=False):
-        return torch.equal(x @ torch.eye(512, device="cpu"), x)
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def keeps_fp32(device: torch.device) -> bool:
+    """Whether products in fp32 use all its bits just now. With TF32 switched on, a GPU's do not."""
+    x = torch.full((512, 512), 1 + 2**-23, device=device)
+    with torch.autocast(device.type, enabled=False):
+        return torch.equal(x @ torch.eye(512, device=device), x)
 
 
 def keep_freed_memory() -> None:

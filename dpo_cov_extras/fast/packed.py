@@ -1,5 +1,6 @@
-"""Each reply token's log-prob, with no padding, no prompt twice, and no logits kept."""
+"""Each reply token's log-prob, with no padding, no opening twice, and no logits kept."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, update_wrapper
@@ -14,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dpo_cov_extras.fast import attention
-from dpo_cov_extras.fast.attention import Layout
-from dpo_cov_extras.fast.kernels import speed_up
+from dpo_cov_extras.fast.kernels import matmul, speed_up
 from dpo_cov_extras.fast.pairs import Tokens
+from dpo_cov_extras.fast.tree import Tree, send
 
 ATTENTION = "dpo_cov_packed"  # its name in transformers' registry, which the whole process shares
 
@@ -42,61 +43,95 @@ def prepare(model: Any, dtype: torch.dtype) -> None:
 
 
 def packed_logps(model: Any, pairs: Sequence[Tokens]) -> Tensor:
-    """[pairs, 2, tokens], from one row of prompt, chosen, rejected, prompt, ..."""
-    ids: list[int] = []
-    positions: list[int] = []
-    sources: list[int] = []  # for each reply token, the place in the row that predicts it
-    for pair in pairs:
-        ids += pair.prompt
-        positions += range(len(pair.prompt))
-        prompt_end = len(ids) - 1
-        for reply in (pair.chosen, pair.rejected):
-            sources += [prompt_end, *range(len(ids), len(ids) + len(reply) - 1)]
-            positions += range(len(pair.prompt), len(pair.prompt) + len(reply))
-            ids += reply
-    tensor = partial(torch.tensor, device=model.device)
-    layout = Layout([(len(pair.prompt), len(pair.chosen), len(pair.rejected)) for pair in pairs], model.device)
+    """The same from one pass over the tree of all their sequences."""
+    replies = [(pair.prompt, reply) for pair in pairs for reply in (pair.chosen, pair.rejected)]
+    tree = Tree([[*prompt, *reply[:-1]] for prompt, reply in replies], model.device)
+    edges: dict[tuple[int, int], int] = {}  # a number for each distinct place in the row and token that it predicts
+    spans = [
+        [edges.setdefault(edge, len(edges)) for edge in zip(places[-len(reply) :], reply)]
+        for places, (_, reply) in zip(tree.places, replies)
+    ]
+    longest = max(map(len, spans))
+    index = tree.tensor([span + [len(edges)] * (longest - len(span)) for span in spans]).unflatten(0, (-1, 2))
 
     def run() -> Tensor:
-        with using_attention(text_config(model), ATTENTION):
-            states = hidden_states(model, input_ids=tensor([ids]), position_ids=tensor([positions]), layout=layout)
-        return reply_logps(model, states[tensor(sources)], pairs)
+        sources, targets = tree.tensor(list(zip(*edges)))
+        logps = head_logps(model, tree_states(model, tree).index_select(0, sources), targets)
+        return F.pad(logps, (0, 1))[index]
 
     return model(instead=run)
 
 
 def unpacked_logps(model: Any, pairs: Sequence[Tokens]) -> Tensor:
-    """[pairs, 2, tokens], one sequence at a time, for a model that cannot be packed. It still keeps no logits."""
+    """The same, one sequence at a time, for a model that cannot be packed. It still keeps no logits."""
+    replies = [(pair.prompt, reply) for pair in pairs for reply in (pair.chosen, pair.rejected)]
 
     def run() -> Tensor:
-        states = []
-        for pair in pairs:
-            for reply in (pair.chosen, pair.rejected):
-                ids = torch.tensor([[*pair.prompt, *reply[:-1]]], device=model.device)
-                states.append(hidden_states(model, input_ids=ids)[-len(reply) :])
-        return reply_logps(model, torch.cat(states), pairs)
+        states = [
+            hidden_states(model, input_ids=send([[*prompt, *reply[:-1]]], model.device))[-len(reply) :]
+            for prompt, reply in replies
+        ]
+        targets = send([token for _, reply in replies for token in reply], model.device)
+        return padded(head_logps(model, torch.cat(states), targets).split([len(reply) for _, reply in replies]))
 
     return model(instead=run)
 
 
-def reply_logps(model: Any, states: Tensor, pairs: Sequence[Tokens]) -> Tensor:
-    """[pairs, 2, tokens], from the state that predicts each reply token. Logits exist a slice at a time."""
+def head_logps(model: Any, states: Tensor, targets: Tensor) -> Tensor:
+    """Each target's log-prob, from the state that predicts it. Logits exist a slice at a time."""
     head, config = model.get_output_embeddings(), text_config(model)
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    cap = getattr(config, "final_logit_softcapping", None)
+    if type(head) is torch.nn.Linear and head.bias is None and not head.weight.requires_grad:
+        return FrozenHead.apply(scaled(states, config), targets, head.weight, config)
 
     def score(states: Tensor, targets: Tensor) -> Tensor:
-        logits = head(states * scale).float()
-        if cap:
-            logits = cap * torch.tanh(logits / cap)
-        return -F.cross_entropy(logits, targets, reduction="none")
+        return -F.cross_entropy(capped(head(states), config), targets, reduction="none")
 
-    replies = [reply for pair in pairs for reply in (pair.chosen, pair.rejected)]
-    targets = torch.tensor([token for reply in replies for token in reply], device=states.device)
     size = max(1, logits_at_once(states.device) // config.vocab_size)
-    slices = zip(states.split(size), targets.split(size))
-    tokens = torch.cat([checkpoint(score, *inputs, use_reentrant=False) for inputs in slices])
-    return padded(tokens.split([len(reply) for reply in replies]))
+    slices = zip(scaled(states, config).split(size), targets.split(size))
+    return torch.cat([checkpoint(score, *inputs, use_reentrant=False) for inputs in slices])
+
+
+def scaled(states: Tensor, config: Any) -> Tensor:
+    return states * ((getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1))
+
+
+def capped(logits: Tensor, config: Any) -> Tensor:
+    cap = getattr(config, "final_logit_softcapping", None)
+    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+
+
+class FrozenHead(torch.autograd.Function):
+    """One sweep over the vocabulary gives the log-probs and their gradients, so the backward pass redoes no logit.
+
+    A log-prob's gradient by its state is the target's row of the head, minus the mean row under the softmax.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, targets: Tensor, weight: Tensor, config: Any) -> Tensor:
+        cap, size = (
+            getattr(config, "final_logit_softcapping", None),
+            max(logits_at_once(states.device) // len(states), 1),
+        )
+        size = min(size, 1024) if attention.device_kind(states.device) == "cpu" else size  # which stays in the cache
+        top = torch.full_like(targets[:, None], -math.inf, dtype=torch.float32)  # the largest logit so far
+        picked, total, mean_row = torch.zeros_like(top), torch.zeros_like(top), torch.zeros_like(states).float()
+        for start in range(0, len(weight), size):
+            rows, place = weight[start : start + size], targets[:, None] - start
+            logits = capped(matmul(states, rows.T), config)
+            picked = torch.where(place >= 0, logits.gather(1, place.clamp(0, len(rows) - 1)), picked)
+            slope = 1 - (logits / cap) ** 2 if cap else None
+            before, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+            shrink, chances = (before - top).exp_(), logits.sub_(top).exp_()
+            total = total * shrink + chances.sum(1, keepdim=True)
+            if ctx.needs_input_grad[0]:
+                mean_row.mul_(shrink).add_(matmul((chances if slope is None else chances * slope).to(rows.dtype), rows))
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(weight[targets] * (1 - (picked / cap) ** 2 if cap else 1) - mean_row / total)
+        return (picked - top - total.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * grad[:, None], None, None, None
 
 
 def padded(replies: Sequence[Tensor]) -> Tensor:
@@ -105,6 +140,11 @@ def padded(replies: Sequence[Tensor]) -> Tensor:
 
 def logits_at_once(device: torch.device) -> int:
     return 7 * 2**20 if attention.device_kind(device) == "cpu" else 2**26  # on a CPU, a block that malloc reuses
+
+
+def tree_states(model: Any, tree: Tree, **more: Any) -> Tensor:
+    with using_attention(text_config(model), ATTENTION):
+        return hidden_states(model, **tree.inputs | more, tree=tree)
 
 
 def hidden_states(model: Any, **row: Any) -> Tensor:
@@ -123,8 +163,8 @@ def root_forward(forward: Any, *args: Any, instead: Callable[[], Tensor] | None 
 
 
 def layer_forward(forward: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """A layer knows a packed row by its layout, also when checkpointing runs it again in the backward pass."""
-    if "layout" not in kwargs:
+    """A layer knows a packed row by its tree, also when checkpointing runs it again in the backward pass."""
+    if "tree" not in kwargs:
         return forward(*args, **kwargs)
     with using_attention(config, ATTENTION):
         return forward(*args, **kwargs)
@@ -140,3 +180,4 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
 
 
 hf.AttentionInterface.register(ATTENTION, lambda *args, **options: attention.packed_attention(*args, **options))
+hf.AttentionInterface.register("sdpa", attention.ungrouped_attention)

@@ -67,9 +67,10 @@ def cut(places: list[int], sizes: list[int], added: list[int], budget: int) -> l
     for end in range(len(places)):
         options, later = [], 0
         for start in range(end, -1, -1):
-            if options and sizes[start] + later > budget:
+            if (tokens := sizes[start] + later) > budget and options:
                 break
-            options.append((best[start][0] + sizes[start] + later + budget / 8, start))
+            unevenness = tokens**2 / (64 * budget)  # among equal cuts, those into even packs need the least memory
+            options.append((best[start][0] + tokens + budget / 8 + unevenness, start))
             later += added[start]
         best.append(min(options))
     result, end = [], len(places)
