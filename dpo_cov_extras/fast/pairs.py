@@ -65,7 +65,8 @@ def cut(places: list[int], sizes: list[int], added: list[int], budget: int) -> l
     """The cuts that leave the least work, if a pass itself costs as much as an eighth of the budget."""
     best = [(0.0, 0)]  # for the first n pairs: the least work, and where their last pack starts
     for end in range(len(places)):
-        options, later = [], 0
+        options: list[tuple[float, int]] = []
+        later = 0
         for start in range(end, -1, -1):
             if (tokens := sizes[start] + later) > budget and options:
                 break
