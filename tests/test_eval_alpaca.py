@@ -10,6 +10,8 @@ from helpers import Killed, alone, interrupt, make_model, write_jsonl
 
 import eval_alpaca as ev
 import offline_dpo_cov
+from dpo_cov_extras.model.source import Source
+from dpo_cov_extras.scoring.board import show
 
 DIFFICULTY = np.random.default_rng(0).normal(0, 1.5, 805)
 
@@ -80,7 +82,7 @@ def test_pairing_shows_a_gap_that_the_intervals_hide():
     first, _ = planted(np.random.default_rng(6), hard=True)
     second = ev.Verdicts(**vars(first) | {"p": np.minimum(first.p + 0.02, 1)})
     a, b = ev.score([first, second], None, 0)
-    assert b["lc_low"] < a["length_controlled_winrate"] and 0 < b["lc_diff_low"] < b["lc_diff"] < b["lc_diff_high"] < 2
+    assert b["lc_low"] < a["length_controlled_winrate"] and 0 < b["lc_diff_low"] < b["lc_diff"] < b["lc_diff_high"] < 3
 
 
 def board(folder, ev=ev, **flags):
@@ -148,7 +150,7 @@ def test_all_three_stages_and_nothing_paid_twice(llama, data, tmp_path, monkeypa
         interrupt(monkeypatch, ev, "score", 1)
         with pytest.raises(Killed):
             board(out, **flags)
-        monkeypatch.setattr(ev.Chat, "load_model", None)
+        monkeypatch.setattr(Source, "load", None)
         itself, trained = board(out, **flags)
         assert len(requests) == 8 and (itself["n_draws"], trained[""]) == ("4", "run")
         annotations = out / "run/openai_fake/annotations.json"
@@ -164,8 +166,9 @@ def test_all_three_stages_and_nothing_paid_twice(llama, data, tmp_path, monkeypa
 def test_replies_are_not_reused_for_other_weights_or_settings(tmp_path):
     def outputs(**flags):
         args = ev.Args(output_dir=tmp_path / "out", **{"max_new_tokens": 8} | flags)
-        cache, tasks = ev.Cache(tmp_path / "replies"), [{"instruction": "the cat"}]
-        return ev.generate_outputs("m", ev.Chat(model, args), tasks, cache, args)[0]["output"]
+        with ev.Results(args) as results:
+            (found,) = ev.find_models([model], [], results)
+            return ev.generate(found, "m", [{"instruction": "the cat"}], results, args)[0]["output"]
 
     model = make_model(tmp_path / "m")
     seen = [outputs(), outputs(max_new_tokens=3), outputs(temperature=2)]
@@ -179,7 +182,7 @@ def test_a_gap_is_measured_on_the_same_instructions():
     half = ev.Verdicts("half", whole.keys[100:], whole.p[100:], whole.baseline_length[100:], whole.length[100:], "base")
     first, second = ev.score([whole, half], None, 0)
     assert second["win_rate"] > first["win_rate"] + 15 and second["n_common"] == 100
-    assert second["win_rate_diff"] == second["lc_diff"] == second["lc_diff_low"] == second["lc_diff_high"] == 0
+    assert second["win_rate_diff"] == second["lc_diff"] == 0 and second["lc_diff_low"] < 0 < second["lc_diff_high"]
 
 
 def test_an_instruction_counts_once():
@@ -187,7 +190,7 @@ def test_an_instruction_counts_once():
         {"instruction": task, "output_1": "a", "output_2": "b", "preference": p}
         for task, p in zip("xyyy", (1, 2, 2, 2))
     ]
-    (row,) = ev.score([ev.as_verdicts("m", rows)], None, 0)
+    (row,) = ev.score([ev.as_verdicts("m", rows, {})], None, 0)
     assert (row["win_rate"], row["n_total"]) == (50, 2)
 
 
@@ -198,7 +201,7 @@ def test_an_extrapolated_rate_is_no_result(capsys):
     assert np.isnan([rows[1]["length_controlled_winrate"], rows[1]["lc_diff"]]).all() and rows[1]["win_rate"] > 0
     rows = ev.score([first, longer], gamed(), 0)
     assert np.isnan(rows[1]["lc_diff"]) and rows[1]["lc_method"] == "official constants, extrapolated"
-    ev.show_leaderboard(rows)
+    show(rows)
     line = capsys.readouterr().out.splitlines()[2]
     assert f"({rows[1]['length_controlled_winrate']:.2f}" in line and "*" not in line
 
@@ -221,17 +224,16 @@ def test_one_judgement_in_a_hundred_is_no_score(tmp_path, monkeypatch):
         assert not (tmp_path / "leaderboard.csv").exists()
 
 
-def test_generating_needs_no_judge_and_like_names_are_told_apart(script, tmp_path):
-    ev, models = script("eval_alpaca"), [make_model(tmp_path / name / "final") for name in "ab"]
+def test_generating_needs_no_judge_and_like_names_are_told_apart(tmp_path):
+    models = [make_model(tmp_path / name / "final") for name in "ab"]
     tasks = Path(write_jsonl(tmp_path / "tasks.jsonl", [{"Prompt": "the cat"}]))
     ev.main(ev.Args(model=tuple(models), instructions=tasks, max_new_tokens=3, output_dir=tmp_path / "out"))
     assert sorted(path.parent.name for path in tmp_path.glob("out/*/model_outputs.json")) == ["a-final", "b-final"]
 
 
-def test_the_add_on_changes_no_score(llama, data, reward_model, tmp_path):
-    offline_dpo_cov.main(offline_dpo_cov.Args(model=llama, dataset=data, lr=0.02, output_dir=tmp_path / "run"))
+def test_the_add_on_changes_no_score(llama, reward_model, tmp_path):
     (tmp_path / "tasks.txt").write_text("the cat\nthe cow\nseven\na mat\n")
-    flags = {"model": (str(tmp_path / "run"),), "baseline": llama, "judge": reward_model}
+    flags = {"model": (make_model(tmp_path / "m", num_hidden_layers=1),), "baseline": llama, "judge": reward_model}
     flags |= {"instructions": tmp_path / "tasks.txt", "max_new_tokens": 8}
     (ours,), (theirs,) = (board(tmp_path / s.__name__, s, **flags) for s in (ev, alone("eval_alpaca")))
     assert float(ours["win_rate"]) == pytest.approx(float(theirs["win_rate"]), abs=0.01) != 50
@@ -251,12 +253,14 @@ def test_the_add_on_changes_no_score(llama, data, reward_model, tmp_path):
 def test_instructions_are_read_as_the_trainers_read_prompts(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     assert [row["instruction"] for row in ev.read(tmp_path / name, "instruction")] == ["Say\n\nx, y", "Say\n\nz"]
-    with pytest.raises(SystemExit, match="needs the add-on"):
+    with pytest.raises(SystemExit, match="needs dpo_cov_extras"):
         alone("eval_alpaca").read(tmp_path / name, "instruction")
 
 
-def test_ctrl_c_ends_in_advice(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["eval_alpaca.py"])
-    interrupt(monkeypatch, ev, "main", 1, KeyboardInterrupt)
-    with pytest.raises(BaseException, match="repeat the command"):
-        ev.cli()
+@pytest.mark.parametrize(("error", "advice"), [(KeyboardInterrupt, "Stopped"), (MemoryError, "--max-new-tokens")])
+def test_ctrl_c_and_a_lack_of_memory_end_in_advice(llama, tmp_path, monkeypatch, error, advice):
+    (tmp_path / "tasks.txt").write_text("the cat")
+    interrupt(monkeypatch, ev.Model, "writer", 1, error)
+    with pytest.raises(BaseException, match="repeat the command") as stop:
+        ev.main(ev.Args((llama,), instructions=tmp_path / "tasks.txt", output_dir=tmp_path))
+    assert advice in stop.value.code

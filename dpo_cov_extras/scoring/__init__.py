@@ -1,0 +1,1 @@
+"""The scorer's files, models and picture."""
