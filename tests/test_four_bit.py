@@ -4,18 +4,19 @@ import json
 import math
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
 from helpers import Killed, chat_of, interrupt, load_pairs, make_model, read_jsonl, reply_logp, said, weights
-from test_loading import with_adapter
-from test_offline import run
+from test_loading import load_by_the_card, run, with_adapter
 
-import eval_alpaca
 import offline_dpo_cov as dpo
 import online_dpo_cov as online
+from dpo_cov_extras import judges
+from dpo_cov_extras.judges.duels import Duel
+from dpo_cov_extras.sampling import Writer
+from dpo_cov_extras.storage import Cache
 
 bnb = pytest.importorskip("bitsandbytes")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:MatMul8bitLt")]
@@ -84,7 +85,7 @@ def test_step_zero_is_ln_2_and_a_killed_run_goes_on(wide, data, tmp_path, dtype,
     flags = {"lam": 1, "eta": 0, "omega": 0, "dtype": dtype, "load_in_4bit": True}
     first = run(wide, data, tmp_path / "whole", **flags)[0]
     assert first["rewards/chosen"] == first["rewards/rejected"] == 0 and first["loss"] == pytest.approx(math.log(2))
-    interrupt(monkeypatch, dpo, "train_step", 4)
+    interrupt(monkeypatch, dpo.Run, "log", 4)
     with pytest.raises(Killed):
         run(wide, data, tmp_path / "cut", **flags)
     with pytest.raises(SystemExit, match="load_in_4bit has changed"):
@@ -100,16 +101,14 @@ def test_the_cards_code_loads_what_was_trained_and_so_does_the_next_run(wide, st
         name = str(tmp_path / "sft")
         with_adapter(hf.AutoModelForCausalLM.from_pretrained(base), name, modules_to_save=["o_proj"])
     last = run(name, data, tmp_path / "run", dtype="fp32", load_in_4bit=True, lr=1e-2)[-1]
-    code, names = (tmp_path / "run/model/README.md").read_text().split("```python")[1].split("```")[0], {}
-    exec(code.replace("THIS_FOLDER", str(tmp_path / "run/model")).replace(f'"{Path(base).name}"', repr(base)), names)
-    model = names["model"].cpu().train()  # in eval mode, some CPUs get a coarser kernel
+    model = load_by_the_card(tmp_path / "run/model", base)["model"].cpu().train()  # eval mode may get a coarser kernel
     trained = {record["row"] for record in read_jsonl(tmp_path / "run/pairs.jsonl")}
     pairs = load_pairs(base, data)[0]
     logps = [reply_logp(model, pair.prompt, pair.chosen) for pair in pairs]
     held_out = [logp for row, logp in enumerate(logps) if row not in trained]
     tolerance = 0.1 if start == "stored" else 1e-3  # that checkpoint asks for bf16
     assert last["eval/logps/chosen"] == pytest.approx(sum(held_out) / 2, abs=tolerance)
-    run(str(tmp_path / "run"), data, tmp_path / "next", dtype="fp32", load_in_4bit=True, val_fraction=0, epochs=1)
+    run(str(tmp_path / "run"), data, tmp_path / "next", dtype="fp32", val_fraction=0, epochs=1)
     assert references(tmp_path / "next") == pytest.approx(logps, abs=tolerance)
 
 
@@ -126,35 +125,44 @@ def test_online_samples_and_learns_as_on_the_dequantized_weights(wide, rounded, 
 
     flags = {"dataset": data, "iterations": 2, "prompts_per_iteration": 4, "max_new_tokens": 5, "dtype": "fp32"}
     for name, model in ("ours", wide), ("plain", rounded):
-        args = online.OnlineArgs(model=model, output_dir=tmp_path / name, load_in_4bit=name == "ours", **flags)
+        args = online.Args(model=model, output_dir=tmp_path / name, load_in_4bit=name == "ours", **flags)
         online.main(args, longer_wins)
     for file, key in ("samples", "policy_logp"), ("metrics", "grad_norm"):
         ours, plain = ([x[key] for x in read_jsonl(tmp_path / f"{name}/{file}.jsonl")] for name in ("ours", "plain"))
         assert ours == pytest.approx(plain, rel=1e-3)
 
 
-@pytest.mark.parametrize("script", [online, eval_alpaca])
-def test_a_local_judge_is_quantized_and_has_a_cache_of_its_own(tmp_path, script):
+def test_a_local_judge_is_quantized_and_has_a_cache_of_its_own(tmp_path):
     head, options = "SequenceClassification", {"num_labels": 1, "pad_token_id": 0, "intermediate_size": 128}
     name = make_model(tmp_path / "judge", head=head, **WIDE | options)
-    duels = [script.Duel([said("user", "the cat")], ({"text": "good"}, {"text": "very bad"}), {})]
+    duels = [Duel([said("user", "the cat")], ({"text": "good"}, {"text": "very bad"}), {})]
 
     def rewards(judge, **flags):
-        args = getattr(script, "OnlineArgs", script.Args)(dtype="fp32", **flags)
-        return script.load_judge(judge, args, script.Cache(tmp_path / "cache/judgements"))(duels)[0].rewards
+        args = online.Args(dtype="fp32", **flags)
+        return judges.load(judge, args, Cache(tmp_path / "cache/judgements")).compare(duels)[0].rewards
 
     whole, ours = rewards(name), rewards(name, load_in_4bit=True)
     assert ours == pytest.approx(rewards(round_to_nf4(name, tmp_path / "rounded", head)), abs=1e-4)
     assert ours != pytest.approx(whole, abs=1e-3)
 
 
-def test_the_scorer_generates_from_the_quantized_model(wide, rounded, tmp_path):
+def test_a_4_bit_run_replies_as_it_was_trained_wherever_it_is_moved(wide, rounded, data, tmp_path):
     def replies(name, **flags):
-        args, tasks = eval_alpaca.Args(dtype="fp32", max_new_tokens=12, **flags), [{"instruction": w} for w in "abc"]
-        chat, cache = eval_alpaca.Chat(name, args), eval_alpaca.Cache(tmp_path / "replies")
-        return [row["output"] for row in eval_alpaca.generate_outputs("model", chat, tasks, cache, args)]
+        chat = chat_of(str(name), dtype="fp32", **flags)
+        jobs = [([token], 12, "") for token in (5, 6, 7)]
+        return sorted(reply["ids"] for _, reply in Writer(chat.source.load(), chat, 0).generate(jobs))
 
     assert replies(wide) != replies(wide, load_in_4bit=True) == replies(rounded)
+    run(wide, data, tmp_path / "run", dtype="fp32", load_in_4bit=True, epochs=1)
+    expected = replies(tmp_path / "run", load_in_4bit=True)
+    assert replies(shutil.copytree(tmp_path / "run/model", tmp_path / "moved")) == expected
+    with pytest.raises(SystemExit, match="was trained in 4 bits, and --lora-rank 0 needs its export"):
+        run(tmp_path / "run", data, tmp_path / "full", lora_rank=0)
+
+    (tmp_path / "run/model/dpo_cov.json").unlink()  # as release 0.2.0 left it
+    assert replies(tmp_path / "run") == expected
+    assert replies(shutil.copytree(tmp_path / "run/model", tmp_path / "run/iteration_2")) == expected
+    assert replies(shutil.copytree(tmp_path / "run/model", tmp_path / "bare")) != expected
 
 
 def test_the_flag_and_a_quantized_checkpoint_say_what_to_install(wide, stored, monkeypatch):
@@ -171,7 +179,7 @@ def test_quantized_weights_are_neither_trained_nor_sharded(wide, stored, data, t
     with pytest.raises(SystemExit, match="quantized by bitsandbytes, and --lora-rank 0 needs"):
         run(stored, data, tmp_path / "b", lora_rank=0)
     with pytest.raises(SystemExit, match="quantized by bitsandbytes, and --shard needs"):
-        dpo.Policy(dpo.Args(shard=True), chat_of(stored))
+        dpo.load_model(dpo.Args(stored, shard=True))
 
 
 def test_a_kernel_without_a_gradient_is_refused(stored, data, tmp_path, monkeypatch):

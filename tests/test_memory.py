@@ -1,19 +1,19 @@
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
-from test_fast_path import (
-    random_pairs,
-    saved_numbers,
-    tiny_model,
-    turn_on_checkpointing,
-    values_and_gradient,
-)
+from helpers import make_model
 
-from dpo_cov_extras import memory
-from dpo_cov_extras.fast.check import choose_path
+import offline_dpo_cov as dpo
+from dpo_cov_extras.fast.pairs import Probe
+from dpo_cov_extras.model import memory
+from dpo_cov_extras.model.source import Source
 
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+KINDS = {"llama": {}, "gemma2": {}, "mixtral": {"num_local_experts": 4}}
+KINDS["qwen3_5_text"] = HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 GB = 2**30
 
 
@@ -28,14 +28,28 @@ def give(monkeypatch, total, free):
     monkeypatch.setattr(memory, "capacity", lambda device: (total * GB, free * GB))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "qwen3_5_text"])
-def test_two_short_passes_foretell_what_a_long_pair_keeps(kind):
-    model = tiny_model(kind, hidden_size=256, head_dim=64, intermediate_size=768)
-    logps, *_ = choose_path(model, torch.float32, 1024)
-    fixed, per_token = memory.saved_bytes(model, torch.float32, 1024)
-    kept = 4 * saved_numbers(logps, model, random_pairs([(10, 1000, 1000)]))
+def policy_of(name):
+    return dpo.make_policy(dpo.Args(name, dtype="fp32", lora_rank=4))[0]
+
+
+def step(policy, lengths):
+    """The bytes that a pair keeps for its backward pass, weights apart, and then its log-probs and gradients."""
+    rng, saved, weights = random.Random(0), [], {weight.data_ptr() for weight in policy.model.parameters()}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        logps = policy.token_logps([Probe(*(rng.choices(range(290), k=n) for n in lengths))])
+    kept = sum(storage.nbytes() for storage in {x.untyped_storage() for x in saved if x.data_ptr() not in weights})
+    return kept, [logps, *torch.autograd.grad(logps.sum(), policy.weights)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_two_short_passes_foretell_what_a_long_pair_keeps(kind, tmp_path):
+    shape = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 768, "max_position_embeddings": 1024}
+    policy = policy_of(make_model(tmp_path, kind, **shape | KINDS[kind]))
+    fixed, per_token = memory.saved_bytes(policy.model, torch.float32, 1024)
+    kept = step(policy, (10, 1000, 1000))[0]
     assert kept / 1.4 < fixed + 2010 * per_token < 2 * kept
-    assert all(weight.grad is None for weight in model.parameters())
+    assert all(weight.grad is None for weight in policy.weights)
 
 
 @pytest.mark.parametrize(
@@ -56,19 +70,20 @@ def test_the_plan_for_an_8b_model(monkeypatch, total, free, limit, expected):
 
 
 @pytest.mark.gpu
-def test_a_tiny_model_is_checkpointed_only_when_memory_is_short_and_no_bit_changes(monkeypatch):
-    model = tiny_model()
-    logps, *_ = choose_path(model, torch.float32, 512)
-    tokens, checkpointing = memory.plan(model, torch.float32, 512)
-    assert tokens >= 1024 and not checkpointing
-    expected = values_and_gradient(logps, model)
+def test_a_tiny_model_is_checkpointed_only_when_memory_is_short_and_no_bit_changes(llama, monkeypatch):
+    kept, expected = step(policy_of(llama), (13, 9, 17))
     give(monkeypatch, 16, 0.1)
-    assert memory.plan(model, torch.float32, 512)[1]
-    turn_on_checkpointing(model)
-    assert all(map(torch.equal, values_and_gradient(logps, model), expected))
+    less, found = step(policy_of(llama), (13, 9, 17))
+    assert less < kept / 2 and all(map(torch.equal, found, expected))
 
 
-def test_the_sampling_budget_follows_the_total_memory_and_not_the_free(monkeypatch):
+def test_a_model_that_is_only_sampled_gets_no_room_for_an_optimizer(llama, monkeypatch):
+    assert memory.training_bytes(Source(llama, dpo.Args()).load()) == 0
+    give(monkeypatch, 80, 64)
+    assert memory.sampling_tokens(llama_8b()) // 2100 == 31  # replies at a time, at the scorer's default length
+
+
+def test_the_sampling_budget_follows_the_total_memory_and_not_the_free(llama, monkeypatch):
     model, budgets = llama_8b(), {}
     for total, free in [(24, 8), (24, 1), (80, 1)]:
         give(monkeypatch, total, free)
@@ -76,7 +91,7 @@ def test_the_sampling_budget_follows_the_total_memory_and_not_the_free(monkeypat
     assert budgets[24, 8] == budgets[24, 1] < budgets[80, 1]
     assert budgets[24, 8] * 2 * 32 * 1024 * 2 < 8 * GB / 2  # its keys and values
     assert memory.sampling_tokens(llama_8b(attn_implementation="eager")) < budgets[80, 1]
-    assert memory.sampling_tokens(tiny_model().cpu()) == 32768
+    assert memory.sampling_tokens(hf.AutoModelForCausalLM.from_pretrained(llama)) == 32768
 
 
 def test_processes_on_one_machine_share_its_memory_and_a_container_limits_it(monkeypatch, tmp_path):

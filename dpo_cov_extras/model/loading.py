@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers as hf
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.models.auto import modeling_auto
 
 from dpo_cov_extras.console import require
@@ -16,13 +17,14 @@ from dpo_cov_extras.model import quantized, sharding
 from dpo_cov_extras.model.source import Source
 
 
-def load(source: Source, head: str, dtype: torch.dtype, by_rows: bool) -> Any:
-    """The base model under its adapter, if it has one. Weights that are missing or left over stop the run."""
+def load_base(source: Source, head: str, dtype: torch.dtype | str, by_rows: bool = False) -> Any:
+    """The checkpoint, in the class and size that its adapter needs. Missing or left-over weights stop the run."""
     gc.collect()  # an earlier model may still hold its memory
     hf.utils.logging.disable_progress_bar()
-    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base  # an adapter saves this path
     shapes = adapter_shapes(source)
     kind = "ImageTextToText" if head == "CausalLM" and is_multimodal(source.config, shapes) else head
+    is_causal = source.config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    require(is_causal or kind != "CausalLM", f"{source.name} is a {source.config.model_type} model, not a causal LM")
     options = {"dtype": dtype, "device_map": {"": "cpu" if by_rows else source.device}, "trust_remote_code": False}
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
@@ -32,24 +34,47 @@ def load(source: Source, head: str, dtype: torch.dtype, by_rows: bool) -> Any:
     if source.four_bit:
         options["quantization_config"] = hf.BitsAndBytesConfig(**quantized.nf4_settings(source.adapter))
 
+    base = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base  # an adapter saves this path
     read = partial(getattr(hf, f"AutoModelFor{kind}").from_pretrained, base, output_loading_info=True, **options)
     model, info = sharding.load_my_rows(read, source) if by_rows else read()
-    quantized.compute_in(model, dtype)
+    quantized.compute_in(model, model.dtype)
     odd = [key for key in info["missing_keys"] if not any(name.endswith(key) for name in own_head)]
     odd += filter(re.compile(r"score\.|v(alue)?_head").search, info["unexpected_keys"])
     require(not odd, f"{source.name} is no {head} model: see its weights {sorted(odd)[:3]}")
+    if source.adapter:
+        grow_embeddings(model, shapes, len(source.tokenizer))
+    return model
+
+
+def attach(model: Any, source: Source, by_rows: bool = False) -> Any:
+    """The base under its adapter, if it has one."""
     if not source.adapter:
         return model
-
-    grow_embeddings(model, shapes, len(source.tokenizer))
     model = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True)
     keys = model.load_adapter(source.name, "default", is_trainable=True)  # again, to learn which keys fit
     odd = keys.missing_keys + [key for key in keys.unexpected_keys if "lora_" in key]
     require(not odd, f"the adapter {source.name} does not match its base: see its weights {odd[:3]}")
-    model.active_peft_config.base_model_name_or_path = base
+    model.active_peft_config.base_model_name_or_path = model.name_or_path
     if by_rows:
         sharding.merge_by_rows(model)
     return model
+
+
+def untie(model: Any) -> Any:
+    """Call it before a merge, which would otherwise add the head's update to the embeddings, and theirs to the head."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends)
+    if head.weight is embedding.weight and (embedding, head) != ends:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def frozen_experts(model: Any) -> int:
+    """The count of the experts' weights that do not learn. peft adapts them in some mixtures of experts only."""
+    fused = ((name, weight) for name, weight in model.named_parameters() if weight.dim() == 3)
+    experts = (weight for name, weight in fused if re.search("expert|moe", name) and "base_layer" not in name)
+    return sum(weight.numel() for weight in experts if not weight.requires_grad)
 
 
 def adapter_shapes(source: Source) -> dict[str, tuple[int, ...]]:

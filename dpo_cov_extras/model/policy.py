@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dpo_cov_extras import processes
-from dpo_cov_extras.console import fail, say
+from dpo_cov_extras.console import say
 from dpo_cov_extras.fast.pairs import Probe, Tokens, packs
 from dpo_cov_extras.flags import TrainerFlags
 from dpo_cov_extras.model import quantized
@@ -40,15 +40,16 @@ HASHED = 256  # the leading values of each weight, by which a resumed run recogn
 
 def load_model(args: TrainerFlags) -> Any:
     """The starting model. An adapter stays one under LoRA, and is merged if every weight is to be trained."""
+    from dpo_cov_extras.model import loading
+
     source = Source(args.model, args)
-    if source.stored_method and (args.shard or not args.lora_rank):
-        flag = "--shard" if args.shard else "--lora-rank 0"
-        fail(f"{source.base} is quantized by {source.stored_method}, and {flag} needs its unquantized model")
+    if args.shard or not args.lora_rank:
+        quantized.require_unquantized(source, "--shard" if args.shard else "--lora-rank 0")
     warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft sets it right for GPT-2 by itself
     if args.lora_rank:
-        return source.load(by_rows=args.shard)
-    model = source.load(dtype=torch.float32, by_rows=args.shard)
-    return (model.merge_and_unload() if source.adapter else model).requires_grad_()
+        return source.load_trainable(by_rows=args.shard)
+    model = source.load_trainable(dtype=torch.float32, by_rows=args.shard)
+    return (loading.untie(model).merge_and_unload() if source.adapter else model).requires_grad_()
 
 
 class Policy:

@@ -32,6 +32,13 @@ def require_bitsandbytes(what: str) -> None:
         fail(f"{what} needs bitsandbytes: pip install bitsandbytes")
 
 
+def require_unquantized(source: "Source", flag: str) -> None:
+    if source.stored_method:
+        fail(f"{source.base} is quantized by {source.stored_method}, and {flag} needs its unquantized model")
+    if source.four_bit:
+        fail(f"{source.name} was trained in 4 bits, and {flag} needs its export: python -m dpo_cov_extras.export")
+
+
 def compute_in(model: Any, dtype: torch.dtype) -> None:
     """Make bitsandbytes' 4-bit layers follow --dtype, whatever dtype their checkpoint names."""
     for layer in model.modules():

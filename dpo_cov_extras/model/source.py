@@ -1,7 +1,10 @@
 """What a model's name stands for: a checkpoint, perhaps under an adapter, and where and how it is to run."""
 
 import json
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,10 @@ from dpo_cov_extras import processes
 from dpo_cov_extras.console import blame, require
 from dpo_cov_extras.flags import ModelFlags
 from dpo_cov_extras.model import hub_kernels, quantized
+from dpo_cov_extras.run.stops import is_out_of_memory
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NOTE = "dpo_cov.json"  # the flags that a saved adapter needs in order to load as it was trained
 
 
 class Source:
@@ -20,9 +27,12 @@ class Source:
         import transformers as hf  # here, so that --help need not wait for it; likewise peft and datasets
 
         self.name = str(Path(name, "model")) if Path(name, "model", "tokenizer_config.json").exists() else name  # a run
+        require(not Path(self.name, "checkpoint.pt").exists(), f"{name} has no model/ yet: finish it with --resume")
         with blame(f"cannot load {self.name}", Exception):
-            file = self.find("adapter_config.json")
-            self.adapter: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
+            self.adapter = read_json(file := self.find("adapter_config.json"))
+            folder = Path(self.name).resolve()
+            self.run = folder.parent if re.fullmatch(r"model|iteration_\d+", folder.name) and folder.is_dir() else None
+            self.trained_with = read_json(self.run and self.run / "args.json") | read_json(file and self.find(NOTE))
         self.base: str = self.adapter.get("base_model_name_or_path", self.name)
         lost = f"cannot find {self.base}, the base of the adapter {self.name}. If it has moved, mend "
         with blame(
@@ -32,14 +42,15 @@ class Source:
         self.context: int = getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         self.device, self.dtype = pick_device(args.dtype)
         self.stored_method = quantized.stored_method(self.config)
-        self.four_bit = args.load_in_4bit and not self.stored_method  # a quantized checkpoint stays as it is
+        is_asked = args.load_in_4bit or bool(self.trained_with.get("load_in_4bit"))
+        self.four_bit = is_asked and not self.stored_method  # a quantized checkpoint stays as it is
         if self.four_bit or self.stored_method == "bitsandbytes":
-            quantized.require_bitsandbytes("--load-in-4bit" if self.four_bit else f"the quantized model {self.base}")
+            quantized.require_bitsandbytes("--load-in-4bit" if args.load_in_4bit else f"the quantized model {name}")
 
-    def find(self, file: str) -> str | None:
+    def find(self, file: str, home: str | None = None) -> str | None:
         from transformers.utils import cached_file
 
-        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(home or self.name, file, _raise_exceptions_for_missing_entries=False)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -65,16 +76,33 @@ class Source:
         revisions = {name: Path(str(cached_file(name, configs[name]))).parent.name for name in on_hub}
         return [[state or self.name, revisions or None], f"{self.dtype}{' in 4 bits' * self.four_bit}"]
 
-    def load(self, head: str = "CausalLM", dtype: torch.dtype | None = None, by_rows: bool = False) -> Any:
-        """The model, in eval mode. `by_rows` keeps only this process's part of it, which only sharding can use."""
+    def load(self, head: str = "CausalLM", dtype: torch.dtype | None = None) -> Any:
+        """The model in eval mode. It is frozen, so that no memory is set aside for its optimizer."""
+        return self.load_trainable(head, dtype).requires_grad_(False)
+
+    def load_trainable(self, head: str = "CausalLM", dtype: torch.dtype | None = None, by_rows: bool = False) -> Any:
+        """`by_rows` keeps only this process's part of the model, which only sharding can use."""
         from dpo_cov_extras.model import loading
 
-        with blame(f"cannot load {self.name}", Exception):
-            return loading.load(self, head, dtype or self.dtype, by_rows).eval()
+        with self.loading():
+            return loading.attach(loading.load_base(self, head, dtype or self.dtype, by_rows), self, by_rows).eval()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Any error is blamed on the model, except a lack of memory, for which the script has advice."""
+        try:
+            yield
+        except Exception as error:
+            with nullcontext() if is_out_of_memory(error) else blame(f"cannot load {self.name}", Exception):
+                raise
+
+
+def read_json(file: str | Path | None) -> dict[str, Any]:
+    return json.loads(Path(file).read_bytes()) if file and Path(file).exists() else {}
 
 
 def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
-    dtypes = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    dtypes = DTYPES | {"auto": torch.float32}
     if torch.cuda.is_available():
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
         dtypes["auto"] = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -186,16 +186,17 @@ class Run:
 
     def save_model(self, name: str) -> None:
         """A resumed run that is past this point has later weights, and saves nothing."""
-        from dpo_cov_extras.model import sharding
+        from dpo_cov_extras.model import saving, sharding
 
         if self.step > self.due:
             return
         if self.policy.is_sharded:
             sharding.ready_to_save(self.policy.model, self.folder)
         if processes.is_main() and not (self.folder / name).exists():
+            few = [[pair.prompt, pair.chosen, pair.rejected] for pair in self.pairs.values()][:4]
+            write_lines(self.folder / "cache" / "examples.jsonl", few)  # an export checks itself on them
             with atomic(self.folder / name) as scratch:
-                self.policy.model.save_pretrained(scratch)
-                self.chat.tokenizer.save_pretrained(scratch)
+                saving.save(scratch, self.policy.model, self.chat, self.policy.source)
                 model_card.write(
                     scratch, self.record, self.lines, self.policy, report.accuracy(self.lines, self.held_out)
                 )

@@ -61,7 +61,8 @@ def loading_code(model: Any, source: Source, is_adapter: bool) -> str:
     """An adapter that was trained on 4-bit weights is loaded on the same ones."""
     kind = type(model.get_base_model() if is_adapter else model).__name__.removeprefix("FSDP")
     lines = ["from peft import PeftModel"] if is_adapter else []
-    lines += [f"from transformers import AutoTokenizer, {'BitsAndBytesConfig, ' if source.four_bit else ''}{kind}", ""]
+    names = ["AutoTokenizer", *["BitsAndBytesConfig"] * source.four_bit, *["GenerationConfig"] * is_adapter, kind]
+    lines += [f"from transformers import {', '.join(names)}", ""]
     lines.append('tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")')
     where = f'"{shown(source.base) if is_adapter else "THIS_FOLDER"}"'
     if source.four_bit:
@@ -70,7 +71,8 @@ def loading_code(model: Any, source: Source, is_adapter: bool) -> str:
         lines += ["nf4 = BitsAndBytesConfig(", *(f"    {name}={value!r}," for name, value in settings.items()), ")"]
         where += f', dtype="{dtype}", quantization_config=nf4'
     lines.append(f"model = {kind}.from_pretrained({where})")
-    if is_adapter:
+    if is_adapter:  # peft would leave the base's own stop tokens in place
+        lines.append('model.generation_config = GenerationConfig.from_pretrained("THIS_FOLDER")')
         lines.append('model = PeftModel.from_pretrained(model, "THIS_FOLDER")')
     return "\n".join(lines)
 
