@@ -1,5 +1,6 @@
 """Replies drawn from a model, and the logits of the token that follows a text."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -7,13 +8,16 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from dpo_cov_extras.console import require
 from dpo_cov_extras.data.templates import Template
+from dpo_cov_extras.fast.pairs import Probe, packs
+from dpo_cov_extras.fast.tree import send
 
 T = TypeVar("T")
 Job = tuple[list[int], int, str]  # a prompt's ids, the most new tokens, and a seed
 Reply = dict[str, Any]  # its "ids" with the token that ended it, their "logp", whether it "finished", and its "text"
+NOT_FINITE = "the model's logits are not finite. If its numbers overflow in fp16, pass --dtype fp32 or --dtype bf16"
 
 
 class Writer:
@@ -29,52 +33,90 @@ class Writer:
 
     def generate(self, jobs: Sequence[Job], wanted: Sequence[Job] | None = None) -> Iterator[tuple[Job, Reply]]:
         """Batches are formed from all the jobs, wanted or not, so that a resumed run rounds as an unbroken one."""
-        from dpo_cov_extras.fast import kernels
+        from dpo_cov_extras.fast import check, kernels
 
+        dtype, longest = self.template.source.dtype, max((len(ids) for ids, _, _ in jobs), default=0)
         for batch in batches_by_length(jobs, [len(ids) + most for ids, most, _ in jobs], self.budget):
             if wanted is None or any(job in wanted for job in batch):
-                with kernels.decoding(self.model, self.template.source.dtype):
-                    replies = list(self.generate_batch(batch))  # the caller must never meet the rounded adapters
+                as_tree = check.reads_trees(self.model, dtype, longest)
+                with kernels.decoding(self.model, dtype):
+                    replies = list(self.generate_batch(batch, as_tree))  # the caller must not meet the rounded adapters
                 yield from replies
 
     @torch.no_grad()
-    def generate_batch(self, jobs: list[Job]) -> Iterator[tuple[Job, Reply]]:
-        from transformers import Cache
+    def generate_batch(self, jobs: list[Job], as_tree: bool) -> Iterator[tuple[Job, Reply]]:
+        from transformers import DynamicCache
 
+        from dpo_cov_extras.fast import packed
+
+        model, prompts = self.model, [ids for ids, _, _ in jobs]
         live = [(job, random.Random(job[2]), Reply(ids=[], logp=0.0)) for job in jobs]
-        inputs, past = left_padded([ids for ids, _, _ in jobs], self.model.device), dict[str, Any]()
-        while live:
-            out = self.model(**inputs, **past, use_cache=True, logits_to_keep=1)
-            past = {name: value for name, value in out.items() if isinstance(value, Cache)}  # its name varies
-            logits = out.logits[:, -1].float()
-            if self.temperature:
-                cdf = (logits / self.temperature).softmax(-1).cumsum(-1)
-                picks = torch.searchsorted(cdf, cdf[:, -1:] * cdf.new_tensor([[rng.random()] for _, rng, _ in live]))
-            else:
-                picks = logits.argmax(-1, keepdim=True)
-            logps = logits.gather(1, picks)[:, 0] - logits.logsumexp(-1)
+        inputs = left_padded(prompts, model.device)
+        if as_tree:
+            past: dict[str, Any] = {"past_key_values": DynamicCache(config=model.config)}
+            logits = packed.head_logits(model, packed.last_states(model, prompts, *past.values()))
+        else:
+            logits, past = step(model, inputs)
+        while True:
+            picks, logps = self.pick(logits, [rng.random() for _, rng, _ in live])
             keep = []  # a reply leaves the batch when it ends
-            for row, ((job, _, reply), token, logp) in enumerate(zip(live, picks[:, 0].tolist(), logps.tolist())):
+            for row, ((job, _, reply), token, logp) in enumerate(zip(live, picks, logps)):
                 reply |= {"ids": [*reply["ids"], token], "logp": reply["logp"] + logp, "finished": token in self.stops}
                 if reply["finished"] or len(reply["ids"]) == job[1]:
                     text = self.template.reply_as_text(job[0], reply["ids"][: -1 if reply["finished"] else None])
                     yield job, reply | {"text": text}
                 else:
                     keep.append(row)
+            if not keep:
+                return
+            rows, ids = send([keep, [picks[row] for row in keep]], model.device)
+            for state in past.values() if len(keep) < len(live) else ():
+                state.reorder_cache(rows)
             mask, positions = F.pad(inputs["attention_mask"], (0, 1), value=1), inputs["position_ids"][:, -1:] + 1
-            inputs = {"input_ids": picks[keep], "attention_mask": mask[keep], "position_ids": positions[keep]}
-            for state in past.values() if 0 < len(keep) < len(live) else ():
-                state.reorder_cache(torch.tensor(keep, device=self.model.device))
+            inputs = {"input_ids": ids[:, None], "attention_mask": mask[rows], "position_ids": positions[rows]}
             live = [live[row] for row in keep]
+            logits, past = step(model, inputs | past)
+
+    def pick(self, logits: Tensor, draws: list[float]) -> tuple[list[int], list[float]]:
+        """A token for each row of logits and its uniform draw, and the token's log-prob."""
+        if self.temperature:
+            cdf = (logits / self.temperature).softmax(-1).cumsum(-1)
+            shares = torch.tensor(draws)[:, None].to(cdf.device, non_blocking=cdf.is_cuda)
+            picks = torch.searchsorted(cdf, cdf[:, -1:] * shares).clamp(max=cdf.shape[1] - 1)  # NaN would pass the end
+        else:
+            picks = logits.argmax(-1, keepdim=True)
+        tokens, logps = torch.cat([picks.float(), logits.log_softmax(-1).gather(1, picks)], 1).T.tolist()  # one wait
+        require(all(map(math.isfinite, logps)), NOT_FINITE)
+        return list(map(int, tokens)), logps
+
+
+def step(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """The last logits from the model's own forward pass, and its cache under the name that it has for it."""
+    from transformers import Cache
+
+    out = model(**inputs, use_cache=True, logits_to_keep=1)
+    return out.logits[:, -1].float(), {name: value for name, value in out.items() if isinstance(value, Cache)}
 
 
 @torch.no_grad()
 def next_token_logits(model: Any, texts: Sequence[list[int]]) -> Iterator[tuple[int, Tensor]]:
     """Each text's place in `texts`, and the fp32 logits of the token that would follow it, in no fixed order."""
-    budget = 1024 if model.device.type == "cpu" else 8192
-    for places in batches_by_length(range(len(texts)), list(map(len, texts)), budget):
-        out = model(**left_padded([texts[i] for i in places], model.device), use_cache=False, logits_to_keep=1)
-        yield from zip(places, out.logits[:, -1].float())
+    from dpo_cov_extras.fast import check, packed
+
+    lengths, budget = list(map(len, texts)), 2048 if model.device.type == "cpu" else 8192
+    as_tree = bool(texts) and check.reads_trees(model, model.dtype, max(lengths))
+    if as_tree:  # a text is a pair whose replies are one token long
+        (batches,) = packs([Probe(text, [0], [0]) for text in texts], max(budget, 2 * max(lengths)))
+    else:
+        batches = list(batches_by_length(range(len(texts)), lengths, budget))
+    for places in (batch[start : start + 64] for batch in batches for start in range(0, len(batch), 64)):
+        batch = [texts[i] for i in places]
+        if as_tree:
+            logits = packed.head_logits(model, packed.last_states(model, batch))
+        else:
+            logits = model(**left_padded(batch, model.device), use_cache=False, logits_to_keep=1).logits[:, -1].float()
+        require(logits.logsumexp(-1).isfinite().all(), NOT_FINITE)
+        yield from zip(places, logits)
 
 
 def batches_by_length(items: Sequence[T], lengths: list[int], budget: int, most: int = 64) -> Iterator[list[T]]:
@@ -86,7 +128,8 @@ def batches_by_length(items: Sequence[T], lengths: list[int], budget: int, most:
         del order[:size]
 
 
-def left_padded(sequences: list[list[int]], device: torch.device) -> dict[str, Tensor]:
-    ids = pad_sequence([torch.tensor(ids, device=device) for ids in sequences], True, -1, "left")
+def left_padded(sequences: Sequence[list[int]], device: torch.device) -> dict[str, Tensor]:
+    longest = max(map(len, sequences))
+    ids = send([[-1] * (longest - len(ids)) + ids for ids in sequences], device)
     mask = (ids >= 0).long()
     return {"input_ids": ids.clamp(min=0), "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}

@@ -3,6 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ def choose_path(model: Any, dtype: torch.dtype, limit: int) -> Path:
 
     `limit` is the most tokens in a prompt plus a reply. The model must be unpatched: it is the check's yardstick.
     """
+    model.pack_check = False, limit
     autocast = partial(torch.autocast, model.device.type, dtype, enabled=dtype != torch.float32)
     is_exact = dtype == torch.float32 and kernels.keeps_fp32(model.device)
     with autocast():
@@ -57,6 +59,7 @@ def choose_path(model: Any, dtype: torch.dtype, limit: int) -> Path:
         return None
 
     if not (reason := fault(packed.packed_logps)):
+        model.pack_check = True, limit
         return Path(packed.packed_logps, True, "fast path")
     if not fault(packed.unpacked_logps):
         return Path(packed.unpacked_logps, False, f"plain path, since {reason}")
@@ -66,6 +69,14 @@ def choose_path(model: Any, dtype: torch.dtype, limit: int) -> Path:
             vars(layer).pop("forward", None)
         name += ", and its layers are the libraries' own"
     return Path(packed.plain_logps, False, name)
+
+
+def reads_trees(model: Any, dtype: torch.dtype, limit: int) -> bool:
+    """For inference: whether the model is packed. The answer stays with it, for sequences up to the limit checked."""
+    if vars(model).get("pack_check", (False, 0))[1] < limit:
+        with suppress(RuntimeError):  # as from a quantized layer that has no gradient
+            choose_path(model, dtype, max(limit, 8))
+    return bool(model.pack_check[0])
 
 
 def measure(model: Any, logps: Logps, limit: int) -> Findings:

@@ -77,6 +77,22 @@ def unpacked_logps(model: Any, pairs: Sequence[Tokens]) -> Tensor:
     return model(instead=run)
 
 
+def last_states(model: Any, texts: Sequence[list[int]], cache: Any = None) -> Tensor:
+    """The state of each text's last token. An empty `cache` is filled as by a batch that is padded on the left."""
+    tree, row = Tree(texts, model.device), None if cache is None else hf.DynamicCache()
+    states = tree_states(model, tree, past_key_values=row)
+    if row is not None:
+        index = tree.tensor([[0] * (tree.longest - len(places)) + places for places in tree.places])
+        for number, layer in enumerate(list[Any](row.layers)):
+            cache.update(*(x[0][:, index].transpose(0, 1) for x in (layer.keys, layer.values)), number)
+            layer.keys = layer.values = None
+    return states[tree.tensor([places[-1] for places in tree.places])]
+
+
+def head_logits(model: Any, states: Tensor) -> Tensor:
+    return capped(model.get_output_embeddings()(scaled(states, text_config(model))), text_config(model))
+
+
 def head_logps(model: Any, states: Tensor, targets: Tensor) -> Tensor:
     """Each target's log-prob, from the state that predicts it. Logits exist a slice at a time."""
     head, config = model.get_output_embeddings(), text_config(model)
@@ -84,10 +100,10 @@ def head_logps(model: Any, states: Tensor, targets: Tensor) -> Tensor:
         return FrozenHead.apply(scaled(states, config), targets, head.weight, config)
 
     def score(states: Tensor, targets: Tensor) -> Tensor:
-        return -F.cross_entropy(capped(head(states), config), targets, reduction="none")
+        return -F.cross_entropy(head_logits(model, states), targets, reduction="none")
 
     size = max(1, logits_at_once(states.device) // config.vocab_size)
-    slices = zip(scaled(states, config).split(size), targets.split(size))
+    slices = zip(states.split(size), targets.split(size))
     return torch.cat([checkpoint(score, *inputs, use_reentrant=False) for inputs in slices])
 
 
@@ -150,7 +166,7 @@ def tree_states(model: Any, tree: Tree, **more: Any) -> Tensor:
 def hidden_states(model: Any, **row: Any) -> Tensor:
     """[tokens, width]: what the model's head would be given."""
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return language_model.base_model(**row, use_cache=False)[0][0]
+    return language_model.base_model(**row, use_cache=row.get("past_key_values") is not None)[0][0]
 
 
 def text_config(model: Any) -> Any:
