@@ -1,8 +1,9 @@
 """What online_dpo_cov.py imports in place of its fallbacks. A resumed run gets its saved samples again from these."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from statistics import fmean
+from statistics import fmean, mean
 from typing import Any, Literal, Protocol
 
 import torch
@@ -14,10 +15,10 @@ from dpo_cov_extras.data.chat import Chat
 from dpo_cov_extras.data.rows import read_rows, report_rows
 from dpo_cov_extras.fast.pairs import Probe
 from dpo_cov_extras.flags import OnlineFlags as MoreFlags
-from dpo_cov_extras.judges.duels import Duel, Verdict, require_verdicts
+from dpo_cov_extras.judges.duels import Duel, require_verdicts
 from dpo_cov_extras.judges.function import CallableJudge, Comparer
 from dpo_cov_extras.model.policy import Pair, Policy, load_model
-from dpo_cov_extras.run import folder, record
+from dpo_cov_extras.run import folder, record, stops
 from dpo_cov_extras.sampling import Reply, Writer
 from dpo_cov_extras.storage import Cache, read_lines, write_lines
 
@@ -62,7 +63,16 @@ class Run(folder.Run):
         self.record["tokens_and_split_sha256"] = record.hash_tokens(train, held, [prompt.ids for prompt in prompts])
         is_same = all(self.samples[p.name]["prompt_ids"] == p.ids for p in prompts if p.name in self.samples)
         require(is_same, f"cannot resume {self.folder}: its prompts now have other tokens, or come in another order")
+        hashes = judge.rehearse(prompts, policy) if judge else {}
+        self.record |= hashes
+        if not self.samples and not (self.folder / "checkpoint.pt").exists():  # with no label yet, it may be mended
+            self.saved = {key: value for key, value in self.saved.items() if key not in ("judge", *hashes)}
+        is_recorded = hashes.items() <= self.saved.items()
+        if hashes and is_recorded:  # the same judge, wherever it now is
+            self.saved.pop("judge", None)
         self.begin(chat, policy, optimizer, train, held)
+        if not is_recorded:
+            write_lines(self.folder / "args.json", [self.record])
 
     def saved_samples(self, prompts: Sequence[Prompt]) -> list[Line]:
         """The lines for these prompts, if an earlier attempt got that far."""
@@ -101,14 +111,15 @@ class Run(folder.Run):
 def summarize(lines: list[Line], kl: float) -> dict[str, float]:
     """How the policy that drew these samples stands against the reference."""
     judged = [line for line in lines if line["p_policy_wins"] is not None]
-    figures = {"win_rate": fmean(line["p_policy_wins"] for line in judged), "kl": kl}
+    figures = {"win_rate": fmean(line["p_policy_wins"] for line in judged) if judged else math.nan, "kl": kl}
     for who in "policy", "ref":
-        if f"{who}_reward" in judged[0]:
-            figures[f"{who}_reward"] = fmean(line[f"{who}_reward"] for line in judged)
+        if rewards := [line[f"{who}_reward"] for line in judged if f"{who}_reward" in line]:
+            figures[f"{who}_reward"] = mean(rewards)  # exact, where a sum of floats could overflow
         figures[f"{who}_tokens"] = fmean(len(line[f"{who}_ids"]) for line in lines)
         figures[f"{who}_unfinished"] = fmean(not line[f"{who}_finished"] for line in lines)
     ties = sum(line["policy_won"] is None for line in judged)
-    return figures | {"ties": ties, "failed_judgements": len(lines) - len(judged)}
+    figures |= {"ties": ties, "failed_judgements": len(lines) - len(judged)}
+    return {name: value for name, value in figures.items() if math.isfinite(value)}  # JSON has no NaN
 
 
 class Sampler:
@@ -133,16 +144,27 @@ class Judge:
         self.chat, self.run, cache = chat, run, Cache(run.folder / "cache" / "judgements")
         self.judge = judges.load(judge, run.args, cache) if isinstance(judge, str) else CallableJudge(judge)
 
+    def duel(self, prompt: Prompt, first: Reply, second: Reply) -> Duel:
+        example, progress = self.chat.parse(prompt.columns), (len(self.run.iterations), self.run.record["iterations"])
+        return Duel(example.prompt, (first, second), prompt.columns, example.tools, progress)
+
+    def rehearse(self, prompts: Sequence[Prompt], policy: Policy) -> dict[str, str]:
+        """Try the judge on made-up replies of full length, beside what the policy will hold once it has trained."""
+        text = " ".join(["I do not know."] * math.ceil(prompts[0].most / 5))
+        reply = {"text": text, "ids": self.chat.tokenize(text)[: prompts[0].most]}
+        try:
+            _gradients_and_moments = [torch.empty_like(weight) for weight in policy.weights * 3]
+            return self.judge.rehearse([self.duel(prompt, reply, reply) for prompt in prompts])
+        except Exception as error:
+            problem = "the policy and the judge do not fit in memory together"
+            require(not stops.is_out_of_memory(error), f"{problem}: add --load-in-4bit, or choose a smaller judge")
+            raise
+
     def compare(self, duels: Drawn) -> list[dict[str, Any]]:
-        """For each duel, p_policy_wins (None if the judge failed), is_tie, and the two rewards if there are any."""
+        """For each duel, p_policy_wins (None if the judge gave none), is_tie, and the two rewards if there are any."""
         if lines := self.run.saved_samples([prompt for prompt, _, _ in duels]):
             return [{"p_policy_wins": line["p_policy_wins"], "is_tie": line["policy_won"] is None} for line in lines]
-        asked = [Duel(self.chat.parse(prompt.columns).prompt, (a, b), prompt.columns) for prompt, a, b in duels]
-        verdicts = processes.divide(asked, self.judge.compare)
-        require_verdicts(verdicts)
-        return list(map(as_entries, verdicts))
-
-
-def as_entries(verdict: Verdict) -> dict[str, Any]:
-    rewards = dict(zip(("policy_reward", "ref_reward"), verdict.rewards))
-    return {"p_policy_wins": verdict.p, "is_tie": verdict.is_tie} | rewards
+        verdicts = processes.divide([self.duel(*duel) for duel in duels], self.judge.compare)
+        require_verdicts(verdicts, has_earlier=bool(self.run.samples))
+        names = "policy_reward", "ref_reward"
+        return [{"p_policy_wins": v.p, "is_tie": v.is_tie} | dict(zip(names, v.rewards)) for v in verdicts]

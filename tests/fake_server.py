@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-test-0123456789"
+ENDLESS = object()  # the server sends blanks, and never an answer
 
 
 @contextmanager
-def serve(monkeypatch, answer, models=None):
-    """`answer` maps a request to text, to {token: log-prob}, to both, or to an HTTP status.
+def serve(monkeypatch, answer, models=None, count_tokens=None, retry_after=None):
+    """`answer` maps a request to text, to {token: log-prob}, to both, to an HTTP status, or to ENDLESS.
 
     `models` is what the server lists. Yields the requests seen, less the greeting that tries the server out.
     """
-    requests = []
+    requests, closing = [], threading.Event()
+    monkeypatch.setattr("dpo_cov_extras.judges.endpoint.PATIENCE", 1.0)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -24,7 +26,12 @@ def serve(monkeypatch, answer, models=None):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if not request["messages"][0]["content"].startswith("Which is larger?"):
                 requests.append(request)
-            result = answer(request)
+            if (result := answer(request)) is ENDLESS:
+                self.send_response(200)
+                self.end_headers()
+                while not closing.wait(0.02):
+                    self.wfile.write(b" ")
+                return
             choice = {"message": {"role": "assistant", "content": result if isinstance(result, str) else ""}}
             if isinstance(result, str) and len(result) > 4 * request.get("max_tokens", 10**6):
                 choice = {"message": {"content": result[: 4 * request["max_tokens"]]}, "finish_reason": "length"}
@@ -33,16 +40,16 @@ def serve(monkeypatch, answer, models=None):
             if isinstance(result, dict):
                 tops = [{"token": token, "logprob": logprob} for token, logprob in result.items()]
                 choice["logprobs"] = {"content": [tops[0] | {"top_logprobs": tops}]}
-            failed = isinstance(result, int)
-            body = (
-                {"error": {"message": f"refused {self.headers['Authorization']}"}} if failed else {"choices": [choice]}
-            )
-            self.reply(result if failed else 200, body)
+            if isinstance(result, int):
+                self.reply(result, {"error": {"message": f"refused {self.headers['Authorization']}"}})
+            else:
+                usage = count_tokens and {"prompt_tokens": count_tokens(request["messages"][0]["content"])}
+                self.reply(200, {"choices": [choice], "usage": usage})
 
         def reply(self, status, body):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("retry-after-ms", "1")
+            self.send_header(*("retry-after", retry_after) if retry_after else ("retry-after-ms", "1"))
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
@@ -60,6 +67,7 @@ def serve(monkeypatch, answer, models=None):
         try:
             yield requests
         finally:
+            closing.set()
             server.shutdown()
 
 

@@ -1,21 +1,29 @@
+import gc
 import math
+import shutil
 import signal
 import threading
 import time
+import weakref
+import zipfile
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from fake_server import KEY, likes_length, replies, serve
-from helpers import chat_of, make_model, make_tokenizer
+from fake_server import ENDLESS, KEY, likes_length, replies, serve
+from helpers import CHATML, chat_of, make_model, make_tokenizer, said, snapshot
+from test_reward_function import run
 
 import online_dpo_cov as dpo
 from dpo_cov_extras import judges
 from dpo_cov_extras.data.templates import Template
 from dpo_cov_extras.judges import endpoint
 from dpo_cov_extras.judges.duels import Duel, answer_in
-from dpo_cov_extras.judges.pairwise import OURS, read_verdict, shorten
+from dpo_cov_extras.judges.local import shorten
+from dpo_cov_extras.judges.pairwise import OURS, read_verdict
+from dpo_cov_extras.model import loading
+from dpo_cov_extras.model.source import Source
 from dpo_cov_extras.storage import Cache
 
 ASK = [{"role": "user", "content": "the cat"}]
@@ -26,9 +34,12 @@ def load(name, tmp_path, **flags):
     return judges.load(name, dpo.Args(dtype="fp32", **flags), Cache(tmp_path / "cache" / "judgements"))
 
 
-def judge(name, tmp_path, comparisons=PAIRS, **flags):
-    duels = [Duel(prompt, ({"text": a}, {"text": b}), {}) for prompt, a, b in comparisons]
-    return [verdict.p for verdict in load(name, tmp_path, **flags).compare(duels)]
+def as_duels(comparisons=PAIRS, tools=None):
+    return [Duel(prompt, ({"text": a}, {"text": b}), {}, tools) for prompt, a, b in comparisons]
+
+
+def judge(name, tmp_path, comparisons=PAIRS, tools=None, **flags):
+    return [verdict.p for verdict in load(name, tmp_path, **flags).compare(as_duels(comparisons, tools))]
 
 
 def letter_model(folder):
@@ -97,7 +108,7 @@ def test_a_reward_model_keeps_its_head_as_an_adapter_or_under_its_own_class_name
     assert judge(str(merged), tmp_path / "c") == expected
     (merged / "config.json").write_text(config.replace("ForSequenceClassification", "ForCausalLM"))
     with pytest.raises(SystemExit, match=r"score\.weight"):
-        load(str(merged), tmp_path)
+        load(str(merged), tmp_path).rehearse(as_duels())
 
 
 def test_a_local_judge_whose_letters_are_unlikely_is_read_and_not_guessed(tmp_path, monkeypatch):
@@ -116,6 +127,15 @@ def test_a_local_judge_whose_letters_are_unlikely_is_read_and_not_guessed(tmp_pa
     ("text", "p"),
     [
         ("**B**", 0),
+        ("__A__", 1),
+        ("_B_.", 0),
+        ("`A`", 1),
+        ("Reply **A** is better.", 1),
+        ("**Reply B** is the *better* one", 0),
+        ("### **Verdict:** ***A***", 1),
+        ("__Final answer__: _Reply B_ wins", 0),
+        ("**A** better answer", None),
+        ("**A** is not better", None),
         ("A. It is shorter.", 1),
         ("<think>B. No.</think>\n\nA", 1),
         ("**Reply A:**\nwordy\n**Reply B:**\nfine\nThe better reply is B.", 0),
@@ -172,6 +192,7 @@ def by_logprobs(request):
         (lambda request: 400 if "max_tokens" in request else by_logprobs(request), [0.75, 0.25]),
         (lambda request: (f"**{likes_length(request)}**", {"**": -0.01, "A": -14.0}), [1, 0]),
         (lambda request: f"<think>{'Hm. ' * 50}</think>{likes_length(request)}", [1, 0]),
+        (lambda request: (likes_length(request), {"A": math.inf, "B": math.nan}), [1, 0]),
         (lambda request: "A", [0.5, 0.5]),
         (lambda request: "A fine question" if "bad" in replies(request) else likes_length(request), [None, 0]),
         (lambda request: 500 if replies(request)[0] == "bad" else likes_length(request), [None, 0]),
@@ -193,11 +214,43 @@ def test_only_failed_calls_are_made_again_and_the_key_leaks_nowhere(monkeypatch,
     assert KEY not in printed + "".join(file.read_text() for file in tmp_path.rglob("*.*"))
 
 
-def test_an_outage_is_ridden_out(monkeypatch, tmp_path):
-    statuses = [503, 429] * 6
-    with serve(monkeypatch, lambda r: statuses.pop() if statuses and "cat" in str(r) else likes_length(r)):
-        assert judge("openai:fake", tmp_path, judge_concurrency=1) == [1, 0] and not statuses
-    assert sum(0.75 * min(0.5 * 2**n, 8) for n in range(endpoint.RETRIES)) > 60  # the client's shortest waits
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_outage_is_ridden_out_though_the_server_asks_for_quick_retries(monkeypatch, tmp_path, status):
+    end = time.monotonic() + 1
+    with serve(monkeypatch, lambda r: status if time.monotonic() < end and "cat" in str(r) else likes_length(r)):
+        monkeypatch.setattr(endpoint, "PATIENCE", 30)
+        assert judge("openai:fake", tmp_path) == [1, 0]
+
+
+def test_a_wait_beyond_our_patience_is_not_begun(monkeypatch, tmp_path):
+    with serve(monkeypatch, lambda r: 429 if "cat" in str(r) else "A", retry_after="3600") as requests:
+        assert judge("openai:fake", tmp_path) == [None, None] and len(requests) == 4
+
+
+def test_an_answer_that_never_ends_is_given_up_and_not_asked_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(endpoint, "TIMEOUT", 1)
+    with serve(monkeypatch, lambda r: ENDLESS if replies(r)[0] == "bad" else likes_length(r)) as requests:
+        assert judge("openai:fake", tmp_path) == [None, 0] and len(requests) == 4
+    with serve(monkeypatch, lambda request: ENDLESS), pytest.raises(SystemExit, match="Timeout"):
+        load("openai:fake", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("count_tokens", "expected"),
+    [
+        (lambda text: len(text) // 4, 1),
+        (lambda text: min(len(text) // 4, 2048), None),  # it loses a twentieth
+        (lambda text: min(len(text) // 4, 300), None),
+        (lambda text: 7, 1),  # a proxy that does not count
+    ],
+)
+def test_a_prompt_that_the_server_cut_is_no_verdict(monkeypatch, tmp_path, count_tokens, expected):
+    duels = as_duels([([said("user", "the cat " * 1020)], "very good", "bad"), PAIRS[1]])
+    with serve(monkeypatch, likes_length, count_tokens=count_tokens) as requests:
+        long, short = load("openai:fake", tmp_path).compare(duels)
+    assert (long.p, short.p) == (expected, 0) and sum("seven" in str(request) for request in requests) == 2
+    assert expected or "longer context" in long.last_answer
+    assert len(Cache(tmp_path / "cache/judgements").known) == (4 if expected else 2)
 
 
 def test_a_server_that_refuses_us_is_named_before_any_work(monkeypatch, tmp_path):
@@ -223,6 +276,118 @@ def test_an_interrupt_keeps_the_answers_under_way(monkeypatch, tmp_path):
     with serve(monkeypatch, slow) as requests, pytest.raises(KeyboardInterrupt):
         judge("openai:fake", tmp_path, judge_concurrency=2)
     assert len(Cache(tmp_path / "cache/judgements").known) == len(requests) == 2
+
+
+def test_a_run_is_not_resumed_against_another_served_model(llama, data, monkeypatch, tmp_path):
+    with serve(monkeypatch, likes_length, ["first.gguf"]):
+        samples = run(llama, data, "openai:local", tmp_path, iterations=1)
+    with serve(monkeypatch, likes_length, ["first.gguf"]):  # on another port
+        assert run(llama, data, "openai:local", tmp_path, iterations=1, resume=True) == samples
+    with serve(monkeypatch, likes_length, ["second.gguf"]), pytest.raises(SystemExit, match="served_model_sha256"):
+        run(llama, data, "openai:local", tmp_path, iterations=1, resume=True)
+
+
+def test_a_judge_model_may_move_and_may_not_change(llama, data, reward_model, tmp_path):
+    samples = run(llama, data, reward_model, tmp_path / "run", iterations=1)
+    moved = str(shutil.copytree(reward_model, tmp_path / "moved", copy_function=shutil.copy))
+    assert run(llama, data, moved, tmp_path / "run", iterations=1, resume=True) == samples
+    run(llama, data, moved, tmp_path / "second", iterations=1)
+    model, before = hf.AutoModelForSequenceClassification.from_pretrained(reward_model), snapshot(tmp_path / "second")
+    model.score.weight.data = -model.score.weight.data
+    model.save_pretrained(moved)
+    with pytest.raises(SystemExit, match="judge_model_sha256 has changed"):
+        run(llama, data, moved, tmp_path / "second", iterations=1, resume=True)
+    assert snapshot(tmp_path / "second") == before
+
+
+@pytest.mark.parametrize("kind", ["reward model", "chat model"])
+def test_a_local_judge_is_freed_after_each_round(reward_model, tmp_path, monkeypatch, kind):
+    def load_and_watch(*args):
+        model = original(*args)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    weights, original = [], Source.load
+    monkeypatch.setattr(Source, "load", load_and_watch)
+    local = load(reward_model if kind == "reward model" else letter_model(tmp_path / "m"), tmp_path)
+    gc.disable()  # so that it is not freed by luck
+    try:
+        for work in local.rehearse, local.compare:
+            weights.clear()
+            work(as_duels())
+            assert weights and not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_judge_that_does_not_fit_beside_the_policy_is_found_out_first(
+    llama, data, reward_model, tmp_path, monkeypatch
+):
+    def load_if_it_fits(*args, **options):
+        if loaded and loaded[0]() is not None:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        model = original(*args, **options)
+        loaded.append(weakref.ref(model))
+        return model
+
+    loaded, original = [], loading.load_base
+    monkeypatch.setattr(loading, "load_base", load_if_it_fits)
+    with pytest.raises(SystemExit, match="do not fit in memory together"):
+        run(llama, data, reward_model, tmp_path)
+    assert not snapshot(tmp_path)
+
+
+def test_a_score_that_is_not_finite_is_no_reward(reward_model, tmp_path):
+    model = hf.AutoModelForSequenceClassification.from_pretrained(reward_model)
+    model.score.weight.data = model.score.weight.data * math.nan
+    model.save_pretrained(shutil.copytree(reward_model, tmp_path / "m"))
+    with pytest.raises(SystemExit, match="not finite"):
+        judge(str(tmp_path / "m"), tmp_path)
+    assert not Cache(tmp_path / "cache/judgements").known
+
+
+@pytest.mark.parametrize(("kind", "by_trl"), [("llama", False), ("bert", False), ("bert", True)])
+def test_a_reward_model_without_a_template_reads_what_it_was_trained_on(tmp_path, kind, by_trl):
+    name = make_model(tmp_path / "m", kind, None, adds_bos=True, head="SequenceClassification", num_labels=1)
+    if by_trl:
+        with zipfile.ZipFile(tmp_path / "m/training_args.bin", "w") as settings:
+            settings.writestr("data.pkl", "trl.trainer.reward_config\nRewardConfig")
+    model, tokenizer = hf.AutoModelForSequenceClassification.from_pretrained(name), make_tokenizer(None, adds_bos=True)
+    is_pair, replies = kind == "bert" and not by_trl, PAIRS[0][1:]
+    texts = [("the cat", reply) if is_pair else (f"the cat{reply}</s>",) for reply in replies]
+    expected = [model(**tokenizer(*text, return_tensors="pt")).logits.item() for text in texts]
+
+    # Earlier releases asked all of them for a text pair, and saved the scores under this context.
+    stored = [*chat_of(name, dtype="fp32").source.identity(), OURS]
+    Cache(tmp_path / "old/cache/judgements").recall(
+        [stored], [(ASK, r) for r in replies], lambda jobs: zip(jobs, [7, 8])
+    )
+    for folder, rewards in ("new", expected), ("old", [7, 8] if is_pair else expected):
+        (verdict,) = load(name, tmp_path / folder).compare(as_duels(PAIRS[:1]))
+        assert verdict.rewards == pytest.approx(rewards, abs=1e-4)
+
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "the next high tide"}}]
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Oslo"}}}
+WITH_TOOLS = [*ASK, said("assistant", "") | {"tool_calls": [CALL]}, said("tool", "at noon")]
+CALLING = '<think>Hm.</think><tool_call>\n{"name": "tide", "arguments": {"port": "Bergen"}}\n</tool_call>'
+SHOWS_TOOLS = "{{ tools }}" + CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}")
+
+
+@pytest.mark.parametrize("template", [CHATML, SHOWS_TOOLS, None], ids=["ignores tools", "shows tools", "none"])
+def test_tools_and_calls_reach_a_reward_model_once(tmp_path, template):
+    name = make_model(tmp_path / "m", template=template, head="SequenceClassification", num_labels=1)
+    model, (duel,) = load(name, tmp_path), as_duels([(WITH_TOOLS, CALLING, "bad")], TOOLS)
+    text = make_tokenizer().decode(model.encode(*model.answers(duel)[0])["input_ids"])
+    assert [text.count(part) for part in ("the next high tide", "Oslo", "at noon", "Bergen")] == [1] * 4
+    assert ("<tools>" in text) == (template != SHOWS_TOOLS)
+
+
+def test_tools_and_calls_reach_a_language_model(monkeypatch, tmp_path):
+    with serve(monkeypatch, likes_length) as requests:
+        assert judge("openai:fake", tmp_path, [(WITH_TOOLS, CALLING, "bad")], TOOLS) == [1]
+    assert [str(requests[0]).count(part) for part in ("the next high tide", "Oslo", "at noon", "Bergen")] == [1] * 4
+    assert WITH_TOOLS[1]["tool_calls"] == [CALL]
 
 
 def test_a_hub_models_revision_tells_it_apart(llama, tmp_path, monkeypatch):

@@ -1,9 +1,17 @@
+import asyncio
+import json
+import random
+import signal
+
+import numpy as np
 import pytest
-from helpers import ROOT, read_jsonl, said, write_jsonl
+import torch
+from helpers import ROOT, read_jsonl, said, snapshot, write_jsonl
 
 import online_dpo_cov as dpo
 from dpo_cov_extras.judges.duels import Duel
 from dpo_cov_extras.judges.function import FunctionJudge
+from dpo_cov_extras.run.stops import Signals
 
 RULES = """
 def parity(prompts, completions, completion_ids, Level, **more):
@@ -22,6 +30,36 @@ def needs(completions, solution):
 
 def too_few(completions, **more):
     return [1]
+
+def looks_up(completions, **more):
+    return more["solution"]
+
+def never(completions, **more):
+    return [None] * len(completions)
+
+def sometimes(completion_ids, level, trainer_state, **more):
+    odd = [None, float("nan"), float("inf"), -float("inf")]
+    if trainer_state.global_step == 1:
+        return [None] * len(level)
+    return [odd[n] if n < 4 else 1e308 * (ids[0] % 2) for n, ids in zip(level, completion_ids)]
+"""
+POOL = """
+from __future__ import annotations
+import dataclasses, multiprocessing, pathlib
+from concurrent.futures import ProcessPoolExecutor
+from pool_neighbor import OFFSET
+from .pool_neighbor import FACTOR
+
+@dataclasses.dataclass
+class Score:
+    value: float
+
+def check(text):
+    return Score(len(text) * FACTOR + OFFSET + len(pathlib.Path(__file__).with_name("three.txt").read_text()))
+
+def reward(completions, method):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method[0])) as pool:
+        return [score.value for score in pool.map(check, completions)]
 """
 
 
@@ -29,6 +67,19 @@ def run(model, data, judge, folder, dpo=dpo, **flags):
     flags = {"prompts_per_iteration": 5, "max_new_tokens": 6, "batch_size": 20, "epochs": 1, "dtype": "fp32"} | flags
     dpo.main(dpo.Args(model=model, dataset=data, judge=judge, output_dir=folder, **flags))
     return read_jsonl(folder / "samples.jsonl")
+
+
+def function(file, code):
+    file.write_text(code)
+    return FunctionJudge(str(file), "reward")
+
+
+def duel(a="cat", b="seven", **columns):
+    return Duel([said("user", "Q")], ({"text": a, "ids": [1] * len(a)}, {"text": b, "ids": [1] * len(b)}), columns)
+
+
+def rewards(judge, *duels):
+    return [reward for verdict in judge.compare(duels) for reward in verdict.rewards]
 
 
 @pytest.fixture
@@ -60,18 +111,168 @@ def test_a_row_that_holds_a_chat_gives_chats(llama, rules, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "message", "has_sampled"),
     [
-        ("constant", "tied on every prompt"),
-        ("too_few", "in place of 10"),
-        ("nope", "no function"),
-        ("needs", "argument: .solution"),
+        ("constant", "tied on every prompt", True),
+        ("never", "None, NaN or infinity in all 5", True),
+        ("too_few", "in place of 2", False),
+        ("nope", "no function", False),
+        ("needs", "'Level'.*argument: .solution", False),
+        ("looks_up", "(?s)made-up replies.*rules.py.*KeyError: .solution", False),
     ],
 )
-def test_a_rule_that_cannot_teach_stops_the_run(llama, prompts, rules, tmp_path, name, message):
+def test_a_rule_that_cannot_teach_stops_the_run(llama, prompts, rules, tmp_path, name, message, has_sampled):
     with pytest.raises(SystemExit, match=message):
         run(llama, prompts, rules + name, tmp_path / "run")
-    assert not (tmp_path / "run/model").exists()
+    assert not (tmp_path / "run/model").exists() and bool(snapshot(tmp_path / "run")) == has_sampled
+
+
+def test_none_or_a_number_that_is_not_finite_leaves_the_pair_out(llama, prompts, rules, tmp_path):
+    samples = run(llama, prompts, rules + "sometimes", tmp_path / "run", prompts_per_iteration=24)
+    assert all((s["p_policy_wins"] is None) == (s["row"] < 4 or s["iteration"] == 2) for s in samples)
+    assert {pair["row"] for pair in read_jsonl(tmp_path / "run/pairs.jsonl")} == {4, 5}
+    assert [line["failed_judgements"] for line in read_jsonl(tmp_path / "run/iterations.jsonl")] == [16, 24, 16]
+    for file in (tmp_path / "run").glob("*.jsonl"):
+        for line in file.read_text().splitlines():
+            json.loads(line, parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(("name", "method"), [("rewards", "fork"), ("random", "spawn"), ("my-rule.v2", "forkserver")])
+def test_the_file_is_a_module_that_a_pool_can_import(tmp_path, name, method):
+    (tmp_path / "pool_neighbor.py").write_text("FACTOR, OFFSET = 10, 100")
+    (tmp_path / "three.txt").write_text("abc")
+    assert rewards(function(tmp_path / f"{name}.py", POOL), duel(method=method)) == [133, 153]
+
+
+def test_a_pools_worker_can_be_terminated_during_a_run(tmp_path):
+    code = """import multiprocessing, signal
+def reward(completions):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.map(is_default, completions)
+def is_default(text):
+    return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+"""
+    with Signals().handled():
+        assert rewards(function(tmp_path / "a.py", code), duel()) == [1, 1]
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+
+
+def test_an_async_function_keeps_one_loop_even_inside_a_notebooks(tmp_path):
+    code = """import asyncio
+LIMIT = asyncio.Semaphore(1)
+async def one(text):
+    async with LIMIT:
+        await asyncio.sleep(0)
+        return len(text)
+async def reward(completions, **columns):
+    return await asyncio.gather(*map(one, completions))
+"""
+
+    async def cell():
+        return rewards(judge, duel())
+
+    judge = function(tmp_path / "a.py", code)
+    assert rewards(judge, duel()) == rewards(judge, duel()) == asyncio.run(cell()) == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("header", "signature", "read"),
+    [("Answer", "answer", "answer"), ("answer", "Answer", "Answer"), (" ANSWER", "**row", "row['answer']")],
+)
+def test_a_column_is_found_whatever_its_case_and_though_some_rows_lack_it(tmp_path, header, signature, read):
+    judge = function(tmp_path / "a.py", f"def reward({signature}): return [value or -1 for value in {read}]")
+    judge.rehearse([duel(), duel(**{header: 7})])
+    assert rewards(judge, duel(**{header: 7})) + rewards(judge, duel()) == [7, 7, -1, -1]
+
+
+def test_the_rehearsal_changes_no_row_and_no_random_number(tmp_path):
+    code = """import random, numpy, torch
+def reward(tests):
+    return [own.pop() + random.random() + numpy.random.rand() + torch.rand(()) for own in tests]
+"""
+    judge, results = function(tmp_path / "a.py", code), []
+    for rehearsals in 0, 1:
+        row = duel(tests=[10, 20])
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        for _ in range(rehearsals):
+            judge.rehearse([row])
+        results.append(rewards(judge, row))
+    assert results[0] == results[1] and min(results[0]) > 20
+
+
+def test_ids_that_a_reply_lacks_are_refused_only_if_they_are_read(tmp_path):
+    as_text = Duel([said("user", "Q")], ({"text": "a", "ids": [1]}, {"text": "bb"}), {})
+    judge = function(tmp_path / "a.py", "def reward(completions, completion_ids): return map(len, completions)")
+    assert rewards(judge, as_text) == [1, 2]
+    code = (
+        "def reward(completion_ids):\n  try: return list(map(len, completion_ids))\n  except Exception: return [0, 0]"
+    )
+    with pytest.raises(SystemExit, match="reads completion_ids"):
+        rewards(function(tmp_path / "a.py", code), as_text)
+
+
+def test_a_function_gets_a_replys_tool_calls(tmp_path):
+    judge = function(tmp_path / "a.py", "got = []\ndef reward(completions): got.extend(completions); return [0, 0]")
+    call = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oslo"}}\n</tool_call>'
+    broken = f"<think>{call}</think><tool_call>{{tide</tool_call>"
+    judge.compare([duel(call * 2, broken, prompt=[said("user", "Q")])])
+    parsed = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Oslo"}}}
+    expected = [[said("assistant", call * 2) | {"tool_calls": [parsed] * 2}], [said("assistant", broken)]]
+    assert judge.function.__globals__["got"] == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [
+        ("think_format_reward", [1, 0]),
+        ("get_repetition_penalty_reward(2)", [-15 / 16, -1 / 2]),
+        ("get_soft_overlong_punishment(18, 4)", [-3 / 4, 0]),
+    ],
+)
+@pytest.mark.parametrize("prompt", ["Q", [said("user", "Q")]], ids=["text", "chat"])
+def test_the_functions_that_trl_ships(tmp_path, reward, expected, prompt):
+    pytest.importorskip("trl")
+    judge = function(tmp_path / "a.py", f"from trl.rewards import *\nreward = {reward}")
+    judge.rehearse(duels := [duel("<think>a</think>b", "cat", prompt=prompt)])
+    assert rewards(judge, *duels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "key"),
+    [
+        ("rule.py", "[n", "[-n", "reward_file"),
+        ("rule_parts/signs.py", "1", "-1", "reward_file"),
+        ("a.jsonl", '"Level": 3', '"Level": 4', "reward_columns"),
+    ],
+)
+def test_a_resumed_run_has_the_same_reward(llama, prompts, tmp_path, file, old, new, key):
+    (tmp_path / "rule_parts").mkdir()
+    (tmp_path / "rule_parts/signs.py").write_text("SIGN = 1")
+    code = "def reward(completion_ids, level):\n  from .rule_parts.signs import SIGN\n"
+    (tmp_path / "rule.py").write_text(code + "  return [n + SIGN * ids[0] for n, ids in zip(level, completion_ids)]")
+    command = llama, prompts, f"{tmp_path / 'rule.py'}:reward", tmp_path / "run"
+    flags = {"iterations": 1, "prompts_per_iteration": 6, "resume": True}
+    assert run(*command, **flags) == run(*command, **flags)
+    before = snapshot(tmp_path / "run")
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
+    with pytest.raises(SystemExit, match=f"{key}_sha256 has changed"):
+        run(*command, **flags)
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_function_that_crashed_before_any_label_can_be_mended(llama, prompts, tmp_path):
+    file, code = tmp_path / "a.py", "def reward(completion_ids): return [ids[0] {} for ids in completion_ids]"
+    command = llama, prompts, f"{file}:reward", tmp_path / "run"
+    file.write_text(code.format("/ (len(completion_ids) == 2)"))
+    with pytest.raises(SystemExit, match=r"(?s)on the samples.*ZeroDivisionError"):
+        run(*command, iterations=1)
+    drawn = {path: path.read_bytes() for path in tmp_path.glob("run/cache/replies.*")}
+    file.write_text(code.format(""))
+    assert run(*command, iterations=1, resume=True) == run(*command, iterations=1, resume=True)
+    assert drawn and drawn == {path: path.read_bytes() for path in tmp_path.glob("run/cache/replies.*")}
+    file.write_text(code.format("* -1"))
+    with pytest.raises(SystemExit, match="reward_file_sha256 has changed"):
+        run(*command, iterations=1, resume=True)
 
 
 def test_the_gsm8k_reward():
