@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers as hf
 from helpers import Killed, chat_of, interrupt, load_pairs, make_model, read_jsonl, reply_logp, said, weights
-from test_loading import load_by_the_card, run, with_adapter
+from test_export import exported, logps, served
+from test_loading import load, load_by_the_card, run, with_adapter
 
 import offline_dpo_cov as dpo
 import online_dpo_cov as online
@@ -104,12 +105,12 @@ def test_the_cards_code_loads_what_was_trained_and_so_does_the_next_run(wide, st
     model = load_by_the_card(tmp_path / "run/model", base)["model"].cpu().train()  # eval mode may get a coarser kernel
     trained = {record["row"] for record in read_jsonl(tmp_path / "run/pairs.jsonl")}
     pairs = load_pairs(base, data)[0]
-    logps = [reply_logp(model, pair.prompt, pair.chosen) for pair in pairs]
-    held_out = [logp for row, logp in enumerate(logps) if row not in trained]
+    values = [reply_logp(model, pair.prompt, pair.chosen) for pair in pairs]
+    held_out = [logp for row, logp in enumerate(values) if row not in trained]
     tolerance = 0.1 if start == "stored" else 1e-3  # that checkpoint asks for bf16
     assert last["eval/logps/chosen"] == pytest.approx(sum(held_out) / 2, abs=tolerance)
     run(str(tmp_path / "run"), data, tmp_path / "next", dtype="fp32", val_fraction=0, epochs=1)
-    assert references(tmp_path / "next") == pytest.approx(logps, abs=tolerance)
+    assert references(tmp_path / "next") == pytest.approx(values, abs=tolerance)
 
 
 def test_an_8_bit_checkpoint_trains_all_its_adapters(wide, data, tmp_path):
@@ -163,6 +164,21 @@ def test_a_4_bit_run_replies_as_it_was_trained_wherever_it_is_moved(wide, rounde
     assert replies(tmp_path / "run") == expected
     assert replies(shutil.copytree(tmp_path / "run/model", tmp_path / "run/iteration_2")) == expected
     assert replies(shutil.copytree(tmp_path / "run/model", tmp_path / "bare")) != expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "stored", "bf16"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_export_is_merged_onto_the_weights_that_it_was_trained_on(wide, stored, data, tmp_path, kind):
+    name = make_model(tmp_path / "gpt2", "gpt2", **WIDE) if kind == "gpt2" else stored if kind == "stored" else wide
+    dtype = "bf16" if kind == "bf16" else "fp32"
+    run(name, data, tmp_path / "run", dtype=dtype, load_in_4bit=kind != "stored", epochs=1)
+    trained, model = load(tmp_path / "run", dtype=dtype), served(exported(tmp_path / "run", tmp_path / "out"))
+    if kind == "bf16":  # NF4 of the rounded weights differs from NF4 of the exact ones
+        ours, packed = (each.get_decoder().layers[0].mlp.up_proj for each in (model, trained))
+        expected = bnb.functional.dequantize_4bit(packed.weight.data, packed.weight.quant_state)
+        assert torch.allclose(ours.weight, expected + packed.get_delta_weight("default"), atol=1e-6)
+    else:
+        assert torch.allclose(logps(model), logps(trained), atol=1e-3)
 
 
 def test_the_flag_and_a_quantized_checkpoint_say_what_to_install(wide, stored, monkeypatch):

@@ -50,8 +50,10 @@ def attach(model: Any, source: Source, by_rows: bool = False) -> Any:
     """The base under its adapter, if it has one."""
     if not source.adapter:
         return model
-    model = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True)
-    keys = model.load_adapter(source.name, "default", is_trainable=True)  # again, to learn which keys fit
+    model = peft.PeftModel.from_pretrained(model, source.name, is_trainable=True, torch_device="cpu")
+    keys = model.load_adapter(
+        source.name, "default", is_trainable=True, torch_device="cpu"
+    )  # again, to learn which keys fit
     odd = keys.missing_keys + [key for key in keys.unexpected_keys if "lora_" in key]
     require(not odd, f"the adapter {source.name} does not match its base: see its weights {odd[:3]}")
     model.active_peft_config.base_model_name_or_path = model.name_or_path

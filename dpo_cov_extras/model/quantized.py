@@ -47,6 +47,18 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
             layer.support_avx512bf16_for_cpu = False  # in eval mode it would switch to a bf16 kernel with no gradient
 
 
+def dequantize(model: Any) -> None:
+    """transformers makes every layer an nn.Linear, but a checkpoint must hold GPT-2's matrices transposed."""
+    from transformers import Conv1D
+
+    names = [name for name, layer in model.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
+    model.dequantize()
+    for name in names:
+        linear, layer = model.get_submodule(name), Conv1D(*model.get_submodule(name).weight.shape)
+        layer.weight, layer.bias = torch.nn.Parameter(linear.weight.data.T.contiguous()), linear.bias
+        model.set_submodule(name, layer)
+
+
 def require_gradients(model: Any, source: "Source") -> None:
     """A kernel made for inference drops the gradient in silence, and the residual stream would hide that."""
     adapted = [layer for layer in model.modules() if getattr(layer, "lora_A", None)]
