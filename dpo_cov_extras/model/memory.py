@@ -23,7 +23,7 @@ def plan(model: Any, dtype: torch.dtype, limit: int) -> tuple[int, bool]:
     config, on_cpu = text_config(model), attention.device_kind(model.device) == "cpu"
     fixed, per_token = saved_bytes(model, dtype, limit)
     fixed += training_bytes(model) + 16 * logits_at_once(model.device)  # a slice's logits and their gradients
-    per_token *= 2.5 if on_cpu else 1.4  # packed attention repeats prompts, and the allocator leaves gaps
+    per_token *= 1.8 if on_cpu else 1.4  # packed attention gathers keys, and the allocator leaves gaps
     layers = config.num_hidden_layers
     per_checkpointed_token = 4 * config.hidden_size * layers + 3 * per_token / layers
     total, free = capacity(model.device)
@@ -32,6 +32,8 @@ def plan(model: Any, dtype: torch.dtype, limit: int) -> tuple[int, bool]:
     tokens, longest_pair = 1024 if on_cpu else 4096, 2 * limit  # a pair is never split
     while tokens > max(longest_pair, 512) and tokens * per_token > room_at_best:
         tokens //= 2
+    if longest_pair * per_token <= room_at_best:  # that room is kept anyway, and pairs may share a long opening in it
+        tokens = max(tokens, longest_pair)
     if max(tokens, longest_pair) * per_token <= room_now:
         return tokens, False
     while tokens > longest_pair and tokens * per_checkpointed_token > room_now:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,11 @@ class Source:
         self.four_bit = is_asked and not self.stored_method  # a quantized checkpoint stays as it is
         if self.four_bit or self.stored_method == "bitsandbytes":
             quantized.require_bitsandbytes("--load-in-4bit" if args.load_in_4bit else f"the quantized model {name}")
+        if args.dtype == "auto" and self.dtype == torch.float16:
+            ids = tuple(self.tokenizer.encode("The cat sat on the mat.\n\nWhy? 42!"))
+            with self.loading():
+                fits = fits_fp16(self.base, ids, self.device if self.stored_method else torch.device("cpu"))
+            self.dtype = torch.float16 if fits else torch.float32
 
     def find(self, file: str, home: str | None = None) -> str | None:
         from transformers.utils import cached_file
@@ -99,6 +104,21 @@ class Source:
 
 def read_json(file: str | Path | None) -> dict[str, Any]:
     return json.loads(Path(file).read_bytes()) if file and Path(file).exists() else {}
+
+
+@cache
+@torch.no_grad()
+def fits_fp16(name: str, ids: tuple[int, ...], device: torch.device) -> bool:
+    """Whether each layer's output stays within half of fp16's range. The largest tend to come at the first tokens."""
+    import transformers as hf
+
+    config, peaks = hf.AutoConfig.from_pretrained(name, trust_remote_code=False), []
+    kind = getattr(hf, (config.architectures or [""])[0], hf.AutoModel)
+    model = kind.from_pretrained(name, dtype="auto", device_map={"": device}, trust_remote_code=False)
+    for layer in model.modules():
+        layer.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()) if torch.is_tensor(out) else None)
+    model(input_ids=torch.tensor([ids], device=device))
+    return all(peak < 2**15 for peak in peaks)
 
 
 def pick_device(dtype: str) -> tuple[torch.device, torch.dtype]:
