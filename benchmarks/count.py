@@ -24,9 +24,9 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.shapes import config_of
-from dpo_cov_extras import memory
 from dpo_cov_extras.fast import attention, kernels, packed
 from dpo_cov_extras.fast.pairs import Probe
+from dpo_cov_extras.model import memory
 
 GIB = 2**30
 NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # for each weight: 4 bits, an 8-bit scale for every 64, and their scales
@@ -70,10 +70,6 @@ def storages(tree: Any) -> set[Any]:
     return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
 
 
-class UnknownLinear(torch.nn.Linear):
-    """Stands for a 4-bit layer, over which LoRA also keeps peft's own forward pass."""
-
-
 @contextmanager
 def as_on_a_gpu() -> Iterator[None]:
     with FakeTensorMode(allow_non_fake_inputs=True), patch.object(attention, "device_kind", lambda _: "cuda"):
@@ -87,16 +83,13 @@ def empty_model(name: str, weights: str) -> Any:
     with no_init_weights():
         model = hf.AutoModelForCausalLM.from_config(config_of(name), dtype=dtype, **own)
     model.tie_weights()
-    for layer in model.base_model.modules():
-        if weights == "4-bit" and type(layer) is torch.nn.Linear:
-            layer.__class__ = UnknownLinear
     if weights in ("LoRA", "4-bit"):
         with patch.object(torch.nn.Module, "_apply", lambda self, *_: self):  # a fake weight cannot be moved
             model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     return model.eval()
 
 
-def training_step(model: Any, shapes: list[tuple[int, int, int]], checkpointing: bool) -> Counter:
+def training_step(model: Any, pairs: list[Probe], checkpointing: bool) -> Counter:
     packed.prepare(model, torch.bfloat16)
     for layer in model.modules():
         if checkpointing and isinstance(layer, GradientCheckpointingLayer):
@@ -105,7 +98,7 @@ def training_step(model: Any, shapes: list[tuple[int, int, int]], checkpointing:
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     with Counter() as counter:
         with autocast():
-            logps = packed.packed_logps(model, [Probe(*([0] * n for n in shape)) for shape in shapes])
+            logps = packed.packed_logps(model, pairs)
         logps.sum().backward()
     return counter
 
@@ -114,15 +107,20 @@ def memory_row(name: str, weights: str, card: int, limit: int = 2048) -> tuple[f
     """GiB of weights and of optimizer state, the plan for a card of this many GiB, and the step's peak GiB."""
     model = empty_model(name, weights)
     kernels.speed_up(model, torch.bfloat16)
-    quantized = sum(layer.weight.numel() for layer in model.modules() if type(layer) is UnknownLinear)
-    held, state = memory.weight_bytes(model) - (2 - NF4_BYTES) * quantized, memory.training_bytes(model)
+    adapted = [layer.base_layer.weight.numel() for layer in model.modules() if hasattr(layer, "lora_A")]
+    quantized = adapted if weights == "4-bit" else [0]  # counted as 16-bit layers, and corrected by arithmetic
+    held, state = memory.weight_bytes(model) - (2 - NF4_BYTES) * sum(quantized), memory.training_bytes(model)
     usable = (card - 1.5) * GIB  # a card shows less than its name says, and CUDA's context takes a part
     with patch.multiple(memory, capacity=lambda _: (usable, usable - held), weight_bytes=lambda _: held):
         tokens, checkpointing = memory.plan(model, torch.bfloat16, limit)
-    peak = max(
-        training_step(empty_model(name, weights), shapes, checkpointing).peak
-        for shapes in ([(1, limit - 1, limit - 1)], [(limit - 2, 1, 1)] * (max(tokens // limit, 1)))
-    )
+    most = max(tokens, limit)
+    worst = [
+        [Probe([0], [1] * (limit - 1), [2] * (limit - 1))],  # the longest pair
+        [Probe([i] * (limit - 2), [1, 1], [2, 2]) for i in range(most // limit)],  # prompts that are gathered twice
+        [Probe([0] * (limit - 64), [i] * 33, [i]) for i in range((most - limit + 64) // 32)],  # many branches
+    ]
+    peak = max(training_step(empty_model(name, weights), pairs, checkpointing).peak for pairs in worst)
+    peak += 2 * max(quantized)  # the one matrix that is unpacked at a time
     return held / GIB, state / GIB, tokens, checkpointing, peak / GIB
 
 
@@ -142,11 +140,13 @@ def main() -> None:
         figures = f"{held:.1f} | {state:.1f} | {tokens} | {checkpointing} | {peak:.1f} | {held + state + peak:.1f}"
         print(f"| {card} | {name} | {weights} | {figures} |", flush=True)
 
-    for pairs in (1, 8, 32):
-        n = 1024 // pairs
-        shapes = [(n, 2 * n * (i + 1) // pairs, 3 * n // 2) for i in range(pairs)]
-        counter = training_step(empty_model("Llama-3-8B", "LoRA"), shapes, checkpointing=False)
-        print(f"Llama-3-8B, forward and backward on a pack of {pairs}: {counter.operations} operations")
+    for count, opening in (1, 0), (8, 0), (32, 0), (32, 900):
+        n = 1024 // count
+        pairs = [
+            Probe([0] * opening + [i] * n, [1] * (2 * n * (i + 1) // count), [2] * (3 * n // 2)) for i in range(count)
+        ]
+        operations = training_step(empty_model("Llama-3-8B", "LoRA"), pairs, checkpointing=False).operations
+        print(f"Llama-3-8B, forward and backward on {count} pairs that share {opening} tokens: {operations} operations")
 
     print("a decoded token with no adapter:", decoding_operations(empty_model("Llama-3-8B", "frozen")))
     model = empty_model("Llama-3-8B", "LoRA")

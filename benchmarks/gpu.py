@@ -17,7 +17,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata, util
@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import peft
 import torch
 import transformers as hf
 import tyro
@@ -36,6 +37,10 @@ import online_dpo_cov as online
 from benchmarks.shapes import config_of
 from benchmarks.width import plain_generate, timed
 from dpo_cov_extras.fast import check, packed
+from dpo_cov_extras.offline import Chat, read_rows
+from dpo_cov_extras.run.folder import Run
+from dpo_cov_extras.sampling import Writer
+from dpo_cov_extras.storage import read_lines, write_lines
 
 TEMPLATE = "{% for m in messages %}{{ m.content }} </s> {% endfor %}"
 
@@ -47,7 +52,7 @@ class Args:
     pairs: int = 16
     """pairs to time training on, a multiple of 8; four times as many prompts are sampled from"""
     length: int = 512
-    """most tokens in a reply; a prompt has up to half as many, and a sampled reply a quarter"""
+    """most tokens in a reply; a prompt has up to half as many, a sampled reply a quarter, a shared opening 7/4"""
 
 
 class Missing(Exception):
@@ -68,7 +73,8 @@ def write_model(name: str, folder: Path) -> None:
         shapes = {key: value.shape for key, value in hf.AutoModelForCausalLM.from_config(config).named_parameters()}
     torch.manual_seed(0)
     files: dict[str, str] = {}
-    for number, keys in enumerate(offline.chunks(list(shapes), 9)):
+    for number in range(0, len(shapes), 9):
+        keys = list(shapes)[number : number + 9]
         weights = {key: torch.ones(shapes[key], dtype=torch.bfloat16, device=device) for key in keys}
         for weight in weights.values():
             if weight.dim() > 1:
@@ -81,14 +87,15 @@ def write_model(name: str, folder: Path) -> None:
     hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE).save_pretrained(folder)
 
 
-def write_pairs(path: Path, count: int, length: int) -> None:
+def write_pairs(path: Path, count: int, length: int, opening: int = 0) -> None:
+    """Random pairs, whose prompts begin with the same `opening` tokens."""
     rng = random.Random(0)
 
     def text(most: int) -> str:
         return " ".join(str(rng.randrange(2, 500)) for _ in range(rng.randint(max(most // 8, 2), most)))
 
     rows = [{"prompt": text(length // 2), "chosen": text(length), "rejected": text(length)} for _ in range(count)]
-    offline.write_lines(path, rows)
+    write_lines(path, [row | {"prompt": "7 " * opening + row["prompt"]} for row in rows])
 
 
 class Checks:
@@ -100,19 +107,18 @@ class Checks:
         self.flags += ["--val-fraction", "0", "--lam", "1", "--eta", "0", "--omega", "0", "--lr", "3e-4"]
 
     def run(self, name: str, *flags: str, script: Any = offline) -> str:
-        kind = online.OnlineArgs if script is online else offline.Args
         with redirect_stdout(io.StringIO()) as said:
-            script.main(tyro.cli(kind, args=[*self.flags, "--output-dir", str(self.folder / name), *flags]))
+            script.main(tyro.cli(script.Args, args=[*self.flags, "--output-dir", str(self.folder / name), *flags]))
         return said.getvalue()
 
     def column(self, name: str, file: str, key: str) -> torch.Tensor:
-        lines = sorted(offline.read_log(self.folder / name / file), key=lambda line: line.get("row", 0))
+        lines = sorted(read_lines(self.folder / name / file), key=lambda line: line.get("row", 0))
         return torch.tensor([line[key] for line in lines])
 
     def against_plain(self, name: str, tolerance: float, *flags: str) -> tuple[bool, str]:
         """The run takes the fast path, starts from the plain path's log-probs and gradient, and learns."""
         if not (self.folder / "plain" / "model").exists():
-            with patch.object(check, "choose_path", lambda *_: (packed.plain_logps, False, "plain path")):
+            with patch.object(check, "choose_path", lambda *_: check.Path(packed.plain_logps, False, "plain path")):
                 self.run("plain")
         said = self.run(name, *flags)
         if "fast path" not in said:
@@ -139,19 +145,15 @@ class Checks:
     def resuming(self) -> tuple[bool, str]:
         """A GPU may add in any order, so two unbroken runs show how near a resumed one can come."""
 
-        def dying(policy: Any, *rest: Any, step: Any = offline.train_step) -> Any:
-            if policy.step == 2:
-                raise InterruptedError("a planned stop")
-            return step(policy, *rest)
+        def dying(run: Run, metrics: dict[str, float], log: Any = Run.log) -> None:
+            if run.step == 2:
+                raise KeyboardInterrupt
+            log(run, metrics)
 
         self.run("first")
         self.run("second")
-        try:
-            with patch.object(offline, "train_step", dying):
-                self.run("resumed", "--save-every", "1")
-        except SystemExit as stop:
-            if "a planned stop" not in str(stop):
-                raise
+        with patch.object(Run, "log", dying), suppress(SystemExit):
+            self.run("resumed", "--save-every", "1")
         said = self.run("resumed", "--resume")
         first, second, resumed = (learned(self.folder / name) for name in ("first", "second", "resumed"))
         found = f"weights off by {gap(resumed, first):.1e}; two unbroken runs differ by {gap(second, first):.1e}"
@@ -188,27 +190,23 @@ def training_rate(model: Path, dataset: Path, count: int, trl: dict[str, Any] | 
 
     args = versus_trl.plain_dpo(model=str(model), dataset=str(dataset), **flags)
     pairs = versus_trl.read_pairs(args, 0, count)
-    inputs = args, offline.Chat(args.model, args), pairs
-    steps = versus_trl.train_trl(*inputs, **trl) if trl else versus_trl.train_ours(*inputs)
-    clocks = [clock for _, clock in steps]
-    return sum(map(offline.tokens, pairs)) / (clocks[-1] - clocks[len(clocks) // 2 - 1])
+    steps = versus_trl.train_trl(args, pairs, **trl) if trl else versus_trl.train_ours(args, pairs)
+    return versus_trl.tokens(pairs) / (steps[-1][1] - steps[len(steps) // 2 - 1][1])
 
 
-def sampling_rate(model: Path, dataset: Path, most: int, plain: bool) -> float:
+def sampling_rate(folder: Path, dataset: Path, most: int, plain: bool) -> float:
     """New tokens a second from a policy with an adapter. A plain loop also has peft's own layers."""
-    args = online.OnlineArgs(model=str(model), dataset=str(dataset))
-    chat = online.Chat(args.model, args)
-    prompts = [chat.encode(example.text) for example in online.Data(args, chat).read()]
-    with patch.object(
-        check, "choose_path", lambda *_: (packed.plain_logps, False, "")
-    ):
-        policy = online.Policy(args, chat)
-    plain_generate(policy.model, prompts[:2], max_new_tokens=2, pad_token_id=0)
+    args = offline.Args(str(folder), str(dataset))
+    chat = Chat(args)
+    prompts = [chat.encode(row)[0] for row in read_rows(args)]
+    model = peft.get_peft_model(chat.source.load(), peft.LoraConfig("CAUSAL_LM", r=16, target_modules="all-linear"))
+    plain_generate(model.eval(), prompts[:2], max_new_tokens=2, pad_token_id=0)
     if plain:
         options = {"do_sample": True, "top_k": 0, "min_new_tokens": most, "max_new_tokens": most, "pad_token_id": 0}
-        return len(prompts) * most / timed(lambda: plain_generate(policy.model, prompts, **options))[0]
-    writer = online.Writer(policy.model, chat, 1.0)
-    with policy.autocast():
+        return len(prompts) * most / timed(lambda: plain_generate(model, prompts, **options))[0]
+    writer = Writer(model, chat, 1.0)
+    with chat.source.autocast():
+        list(writer.generate([(max(prompts, key=len), 1, "")]))  # the check at start-up
         seconds, replies = timed(lambda: list(writer.generate([(ids, most, str(i)) for i, ids in enumerate(prompts)])))
     return sum(len(reply["ids"]) for _, reply in replies) / seconds
 
@@ -242,7 +240,7 @@ def check_rows(model: Path, dataset: Path) -> list[str]:
     return rows
 
 
-def speed_rows(folders: list[Path], dataset: Path, args: Args) -> list[str]:
+def speed_rows(folders: list[Path], dataset: Path, opening: Path, args: Args) -> list[str]:
     results: dict[tuple[str, str, str], tuple[Any, str]] = {}
     for model in folders:
         train = partial(training_rate, model, dataset, args.pairs)
@@ -253,6 +251,9 @@ def speed_rows(folders: list[Path], dataset: Path, args: Args) -> list[str]:
             trl = {"tuned_batch": size, "gradient_checkpointing": checkpointing}
             who = f"TRL, {size} at a time" + (", checkpointing" if checkpointing else "")
             results[model.name, "train", who] = attempt(partial(train, trl))
+        shared = partial(training_rate, model, opening, args.pairs)
+        results[model.name, "train, shared opening", "this project"] = attempt(shared)
+        results[model.name, "train, shared opening", "TRL, 1 at a time"] = attempt(partial(shared, {"tuned_batch": 1}))
         results[model.name, "sample", "this project"] = attempt(partial(sample, plain=False))
         results[model.name, "sample", "generate, 16 at a time"] = attempt(partial(sample, plain=True))
     for model in folders:  # last, since Liger changes transformers' classes for good
@@ -271,15 +272,16 @@ def speed_rows(folders: list[Path], dataset: Path, args: Args) -> list[str]:
 
 def main(args: Args) -> None:
     offline.require(args.pairs > 0 and args.pairs % 8 == 0, "--pairs must be a multiple of 8")
-    offline.require(args.length >= 8, "--length must be 8 or more")
+    offline.require(args.length >= 32, "--length must be 32 or more")
     offline.require(torch.cuda.is_available() or args.models == ("tiny",), "no CUDA GPU; on a CPU, pass --models tiny")
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as temporary:
         dataset, folders = Path(temporary) / "pairs.jsonl", [Path(temporary) / name for name in args.models]
         write_pairs(dataset, 4 * args.pairs, args.length)
+        write_pairs(opening := Path(temporary) / "opening.jsonl", args.pairs, args.length // 8, args.length * 7 // 4)
         for folder in folders:
             write_model(folder.name, folder)
-        rows = [*check_rows(folders[0], dataset), "", *speed_rows(folders, dataset, args)]
+        rows = [*check_rows(folders[0], dataset), "", *speed_rows(folders, dataset, opening, args)]
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     packages = [name for name in ("torch", "transformers", "peft", "trl", "bitsandbytes") if util.find_spec(name)]

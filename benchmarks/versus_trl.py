@@ -5,6 +5,7 @@ Each run is a fresh process, timed from loading the weights to the last step, wi
 
     pip install trl
     python -m benchmarks.versus_trl --dataset pairs.jsonl
+    python -m benchmarks.versus_trl --dataset shared-opening --batch-size 8
 """
 
 import multiprocessing
@@ -12,14 +13,14 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from statistics import median
+from types import SimpleNamespace
 from typing import Any, Literal
-from unittest.mock import patch
 
 import datasets
 import peft
@@ -30,20 +31,22 @@ import trl
 import tyro
 
 import offline_dpo_cov as dpo
+from dpo_cov_extras.model.source import Source
+from dpo_cov_extras.offline import Chat, read_rows
 
 Steps = list[tuple[float, float]]  # each step's loss, and the clock when it ended
-Trainer = Callable[[dpo.Args, dpo.Chat, list[dpo.Pair]], Steps]
+Trainer = Callable[[dpo.Args, list[dpo.Pair]], Steps]
 
 
 @dataclass
 class Args:
     dataset: str
-    """any preference data that offline_dpo_cov.py reads"""
+    """any preference data that offline_dpo_cov.py reads, or 'shared-opening': short pairs behind a long system turn"""
     model: str = dpo.Args.model
     """a hub id or a folder"""
     skip: int = 0
     """pairs to pass over, so as to measure on rows that nothing was tuned on"""
-    pairs: int = 16
+    pairs: int = 8
     """pairs to train on, a multiple of the batch size"""
     batch_size: int = 4
     """pairs per optimizer step"""
@@ -59,8 +62,6 @@ class Args:
     """tuned TRL's pairs per forward pass; each size is a trainer of its own"""
     trl_defaults: bool = False
     """also run TRL with its defaults, which is slow"""
-    without_onednn: bool = False
-    """also run this project with fp32 products left to torch's default library, as TRL's are"""
 
 
 def start_adapter(model: Any) -> None:
@@ -70,20 +71,16 @@ def start_adapter(model: Any) -> None:
             weight.data.copy_(torch.randn(weight.shape, generator=rng) / (3 * weight.shape[1]) ** 0.5)
 
 
-def train_ours(args: dpo.Args, chat: Any, pairs: list[dpo.Pair]) -> Steps:
-    chat.longest = max(len(pair.prompt) + max(len(pair.chosen), len(pair.rejected)) for pair in pairs)
-    policy, batches = dpo.Policy(args, chat), dpo.chunks(pairs, args.batch_size)
+def train_ours(args: dpo.Args, pairs: list[dpo.Pair]) -> Steps:
+    """The script's own functions, under a run that takes the batches in order and writes nothing."""
+    (policy, optimizer), steps = dpo.make_policy(args, pairs), Steps()
     start_adapter(policy.model)
-    for batch in batches:
-        for pair, logp in zip(batch, policy.score(batch).tolist()):
-            pair.ref_logp = logp
-    step = partial(dpo.train_step, policy, lr=policy.learning_rate(0, 1), args=args)
-    return [(step(batch)["loss"], time.perf_counter()) for batch in batches * args.epochs]
-
-
-def train_without_onednn(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair]) -> Steps:
-    with patch.object(torch.backends.mkldnn, "is_available", lambda: False):
-        return train_ours(args, chat, pairs)
+    run: Any = SimpleNamespace(steps=enumerate, log=lambda line: steps.append((line["loss"], time.perf_counter())))
+    run.unscored = lambda batches: (pack for batch in batches for pack in policy.divide(batch))
+    batches = [pairs[start : start + args.batch_size] for start in range(0, len(pairs), args.batch_size)]
+    dpo.score_reference(policy, batches, run)
+    dpo.fit(policy, optimizer, batches * args.epochs, [], run, args)
+    return steps
 
 
 class Pretokenized(trl.DPOTrainer):
@@ -97,9 +94,10 @@ class Pretokenized(trl.DPOTrainer):
             self.steps.append((logs["loss"], time.perf_counter()))
 
 
-def train_trl(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], *, tuned_batch: int = 0, **more: Any) -> Steps:
+def train_trl(args: dpo.Args, pairs: list[dpo.Pair], *, tuned_batch: int = 0, **more: Any) -> Steps:
     """TRL with its defaults, or tuned: the reference scored once, no checkpointing and no needless padding."""
-    on_cpu = chat.device.type == "cpu"
+    source = Source(args.model, args)
+    on_cpu = source.device.type == "cpu"
     options: dict[str, Any] = {"per_device_train_batch_size": tuned_batch or args.batch_size}
     if tuned_batch:
         options |= {"gradient_accumulation_steps": args.batch_size // tuned_batch}
@@ -107,7 +105,7 @@ def train_trl(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], *, tuned_ba
         options |= {"pad_to_multiple_of": None} if on_cpu else {}  # on a GPU its padding pays
     options |= {"beta": args.beta, "learning_rate": args.lr, "lr_scheduler_type": "constant", "max_length": None}
     options |= {"num_train_epochs": args.epochs, "train_sampling_strategy": "sequential", "logging_steps": 1}
-    options |= {"bf16": chat.dtype == torch.bfloat16, "fp16": chat.dtype == torch.float16, "use_cpu": on_cpu}
+    options |= {"bf16": source.dtype == torch.bfloat16, "fp16": source.dtype == torch.float16, "use_cpu": on_cpu}
     options |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     rows = [{f"{key}_ids": list(getattr(pair, key)) for key in ("prompt", "chosen", "rejected")} for pair in pairs]
     rank = args.lora_rank
@@ -115,10 +113,10 @@ def train_trl(args: dpo.Args, chat: dpo.Chat, pairs: list[dpo.Pair], *, tuned_ba
         config = trl.DPOConfig(output_dir=folder, **options | more)
         config._n_gpu = min(config.n_gpu, 1)  # one card, as for us
         trainer = Pretokenized(
-            hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=chat.dtype, device_map={"": chat.device}),
+            hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=source.dtype, device_map={"": source.device}),
             args=config,
             train_dataset=datasets.Dataset.from_list(rows),
-            processing_class=chat.tokenizer,
+            processing_class=source.tokenizer,
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear"),
         )
         trainer.steps = []
@@ -131,11 +129,22 @@ def plain_dpo(**flags: Any) -> dpo.Args:
     return dpo.Args(lam=1, eta=0, omega=0, lr=1e-4, **flags)
 
 
+def shared_opening_rows() -> Iterator[dict[str, Any]]:
+    """The demo's pairs behind one system turn, which has 900 tokens for SmolLM2."""
+    system = {"role": "system", "content": " ".join(["Keep each review short, fair and polite."] * 100)}
+    for row in dpo.demo_rows():
+        yield row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]}
+
+
 def read_pairs(args: dpo.Args, skip: int, count: int) -> list[dpo.Pair]:
-    data = dpo.Data(args, dpo.Chat(args.model, args))
-    pairs = list(islice(data.tokenize(data.read()), skip, skip + count))
+    rows = shared_opening_rows() if args.dataset == "shared-opening" else read_rows(args)
+    pairs = dpo.make_pairs(islice(rows, 2 * (skip + count)), Chat(args), args)[skip : skip + count]
     dpo.require(len(pairs) == count and count % args.batch_size == 0, f"{count} pairs must be there, in whole batches")
     return pairs
+
+
+def tokens(pairs: list[dpo.Pair]) -> int:
+    return sum(len(pair.prompt) + len(pair.chosen) + len(pair.rejected) for pair in pairs)
 
 
 def busy_seconds() -> float:
@@ -145,9 +154,9 @@ def busy_seconds() -> float:
 
 
 def measure(train: Trainer, args: dpo.Args, pairs: list[dpo.Pair]) -> dict[str, Any]:
-    chat = dpo.Chat(args.model, args)
+    Chat(args)  # neither trainer is timed on the first use of the hub's cache
     start, own, busy = time.perf_counter(), time.process_time(), busy_seconds()
-    steps = train(args, chat, pairs)
+    steps = train(args, pairs)
     seconds, own, busy = time.perf_counter() - start, time.process_time() - own, busy_seconds() - busy
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak = torch.cuda.max_memory_allocated() or usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -174,8 +183,6 @@ def main(args: Args) -> None:
     pairs = read_pairs(flags, args.skip, args.pairs)
     trainers: dict[str, Trainer] = {"this project": train_ours}
     trainers |= {f"TRL tuned, {size} at a time": partial(train_trl, tuned_batch=size) for size in args.trl_batches}
-    if args.without_onednn:
-        trainers["this project without oneDNN"] = train_without_onednn
     if args.trl_defaults:
         trainers["TRL defaults"] = train_trl
 
@@ -185,7 +192,8 @@ def main(args: Args) -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 runs[name].append(pool.submit(measure, train, flags, pairs).result())
             print(f"{name}: {runs[name][-1]}", flush=True)
-    print(f"\n{len(pairs)} pairs, {sum(map(dpo.tokens, pairs))} tokens, {torch.get_num_threads()} threads")
+    chip = torch.cuda.get_device_name() if torch.cuda.is_available() else torch.backends.cpu.get_cpu_capability()
+    print(f"\n{len(pairs)} pairs, {tokens(pairs)} tokens, {torch.get_num_threads()} threads, {chip}")
     report(runs)
 
 

@@ -21,19 +21,19 @@ def test_the_whole_command_passes_at_a_tiny_size(capsys):
     table = capsys.readouterr().out
     assert table.count("| ok: ") == (6 if util.find_spec("bitsandbytes") else 5)
     rates = [line.split("|")[4].strip() for line in table.splitlines() if line.startswith("| tiny |")]
-    assert len(rates) == 9 and sum(map(str.isdigit, rates)) >= (6 if util.find_spec("trl") else 2)
+    assert len(rates) == 11 and sum(map(str.isdigit, rates)) >= (8 if util.find_spec("trl") else 2)
 
 
 def test_a_wrong_gradient_fails_its_check(checks, monkeypatch):
-    right = packed.reply_logps
+    right = packed.head_logps
 
     def wrong(*inputs):
         logps = right(*inputs)
         return 1.2 * logps - 0.2 * logps.detach()
 
-    monkeypatch.setattr(packed, "reply_logps", wrong)
+    monkeypatch.setattr(packed, "head_logps", wrong)
     passed, found = checks.fast_path()
-    assert not passed and "norm by 2.0e-01" in found
+    assert not passed and "gradients would be off by 20" in found
 
 
 def test_a_resume_that_forgets_the_optimizer_fails_its_check(checks, monkeypatch):
@@ -57,7 +57,7 @@ def test_the_counter_follows_live_bytes_and_skips_views():
     assert (counter.operations, counter.peak, counter.live) == (6, 4000, 0)
 
 
-def test_an_8b_model_is_counted_to_fit_24_gb_with_no_flag():
+def test_a_1b_model_is_counted_to_fit_8_gb_with_no_flag():
     with count.as_on_a_gpu():
-        weights, state, _, checkpointing, step = count.memory_row("Llama-3-8B", "LoRA", 24)
-    assert checkpointing and 15 < weights < weights + state + step < 20
+        weights, state, _, checkpointing, step = count.memory_row("Llama-3.2-1B", "LoRA", 8)
+    assert checkpointing and 2 < weights < weights + state + step < 4.5
