@@ -18,7 +18,7 @@ import offline_dpo_cov as dpo
 from dpo_cov_extras import offline
 from dpo_cov_extras.fast import kernels
 from dpo_cov_extras.judges.duels import Duel
-from dpo_cov_extras.judges.pairwise import Question
+from dpo_cov_extras.judges..py import Question
 from dpo_cov_extras.sampling import Writer, left_padded, next_token_logits
 
 
