@@ -8,7 +8,7 @@ The loop gets the same faster layers, so a ratio shows what batching and shared 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, permutations
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ import tyro
 import offline_dpo_cov as dpo
 from dpo_cov_extras import offline
 from dpo_cov_extras.fast import kernels
-from dpo_cov_extras.judges.duels import Duel
-from dpo_cov_extras.judges..py import Question
+from dpo_cov_extras.judges.duels import flatten
+from dpo_cov_extras.judges.pairwise import OURS
 from dpo_cov_extras.sampling import Writer, left_padded, next_token_logits
 
 
@@ -50,16 +50,17 @@ def plain_generate(model: Any, prompts: list[list[int]], **options: Any) -> None
 def main(args: Args) -> None:
     flags = dpo.Args(args.model, args.dataset)
     chat, rows = offline.Chat(flags), list(islice(offline.read_rows(flags), args.prompts))
-    model, question = chat.source.load(), Question(args.model)
+    model = chat.source.load()
     kernels.speed_up(model, chat.source.dtype)
     plain_generate(model, [[1, 2]], max_new_tokens=2)  # neither side pays for the first touch of the weights
 
     questions = []
     for row in rows[: args.prompts // 2]:
         prompt, replies = chat.encode(row)
-        first, second = ({"text": chat.reply_as_text(prompt, reply[:-1])} for reply in replies)
-        asked, a, b = question.escape(Duel(chat.parse(row).prompt, (first, second), row))
-        questions += [chat.tokenize(chat.render(question.fill(asked, *order))) for order in ((a, b), (b, a))]
+        asked, texts = flatten(chat.parse(row).prompt), [chat.reply_as_text(prompt, reply[:-1]) for reply in replies]
+        for a, b in permutations(texts, 2):
+            turn = {"role": "user", "content": OURS.format(prompt=asked, a=a, b=b)}
+            questions.append(chat.tokenize(chat.render([turn])))
     ours, _ = timed(lambda: list(next_token_logits(model, questions)))  # with the check at start-up
     theirs, _ = timed(lambda: plain_generate(model, questions, do_sample=False, max_new_tokens=1))
     print(f"judge {len(questions) // 2} pairs in both orders: {ours:.1f} s; plain generate {theirs:.1f} s")
