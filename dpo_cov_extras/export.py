@@ -177,14 +177,14 @@ def merged(model: Any, dtype: torch.dtype, generator: torch.Generator) -> Any:
     """The model with its adapter merged in fp32, a layer at a time, and then rounded."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    from dpo_cov_extras.model.loading import untie
+    from dpo_cov_extras.model import loading, rounding
 
     exact = model._keep_in_fp32_modules_strict or ()  # transformers holds these in fp32 in every model
 
     def narrow(module: Any) -> None:
         for name, weight in module.named_parameters():
             if not any(part in name for part in exact):
-                weight.data = round_at_random(weight.data, dtype, generator)
+                weight.data = rounding.round_at_random(weight.data, dtype, generator)
 
     for layer in progress(layers_of(model), "merge"):
         widen(layer.parameters())
@@ -194,20 +194,9 @@ def merged(model: Any, dtype: torch.dtype, generator: torch.Generator) -> Any:
         narrow(layer)
     if hasattr(model, "peft_config"):
         warnings.filterwarnings("ignore", "All adapters are already merged|Already following adapters|.*tie_word_emb")
-        model = untie(model).merge_and_unload()  # what lies outside the layers
+        model = loading.untie(model).merge_and_unload()  # what lies outside the layers
     narrow(model)
     return model
-
-
-def round_at_random(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Each number goes to one of its two neighbors in `dtype`, with the odds that make it right on average."""
-    rounded = exact.to(dtype)
-    if exact.dtype != dtype:
-        for x, near in zip(exact.reshape(-1).split(2**20), rounded.view(-1).split(2**20)):
-            far = near.nextafter(torch.where(x > near, torch.inf, -torch.inf).to(dtype))
-            odds = (x - near.float()) / (far.float() - near.float())
-            near.copy_(torch.where(torch.rand(len(x), generator=generator) < odds, far, near))
-    return rounded
 
 
 def in_class_of(base: Source, model: Any) -> Any:

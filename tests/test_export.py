@@ -12,6 +12,7 @@ from helpers import CHATML, make_model, make_tokenizer, snapshot, weights
 from test_loading import TIED, load, multimodal, run, with_adapter
 
 from dpo_cov_extras import export
+from dpo_cov_extras.model import rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = torch.randint(290, (4, 30), generator=torch.Generator().manual_seed(0))
@@ -61,10 +62,21 @@ def slight(half, data, tmp_path_factory):
 def test_rounding_picks_a_neighbor_and_is_right_on_average(dtype):
     gap, generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
     values = torch.tensor([1 + gap / 10, -1 - 0.7 * gap, 1 - gap / 10, 0, 1.5])
-    rounded = export.round_at_random(values.repeat(20000, 1), dtype, generator)
+    rounded = rounding.round_at_random(values.repeat(20000, 1), dtype, generator)
     assert rounded.dtype == dtype and ((rounded - values).abs() < gap).all()
     assert torch.allclose(rounded.double().mean(0).float(), values, rtol=0, atol=gap / 100)
     assert torch.equal(rounded[:, 3:].float(), values[3:].expand(20000, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dithered_weights_round_as_before_and_then_follow_a_small_update(dtype):
+    layer, gap = torch.nn.Linear(500, 500), torch.finfo(dtype).eps
+    start = torch.tensor([1.5, -1.25, 0, 1, -0.5]).repeat(500, 100)
+    layer.weight.data = start.clone()
+    rounding.dither(layer, dtype, by_rows=False)
+    assert torch.equal(layer.state_dict()["weight"], start.to(dtype))
+    layer.weight.data += gap / 10
+    assert (layer.state_dict()["weight"] - start).mean().item() == pytest.approx(gap / 10, rel=0.05)
 
 
 @pytest.mark.parametrize("rank", [16, 0])
@@ -94,7 +106,7 @@ def test_the_seed_decides_the_rounding(slight, tmp_path):
 
 
 def test_an_export_that_loses_the_update_fails_and_leaves_nothing(slight, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(export, "round_at_random", lambda exact, dtype, generator: exact.to(dtype))
+    monkeypatch.setattr(rounding, "round_at_random", lambda exact, dtype, generator: exact.to(dtype))
     with pytest.raises(SystemExit, match=r"too poor.*--dtype fp32"):
         exported(slight, tmp_path / "out")
     assert int(re.search(r"4 of the run's pairs\n.* keeps (\d+)%", capsys.readouterr().out)[1]) < 60

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dpo_cov_extras.data.templates import Template
 from dpo_cov_extras.model.source import DTYPES, NOTE, Source
 
@@ -15,6 +17,10 @@ COPIED = "preprocessor_config.json", "processor_config.json", "video_preprocesso
 def save(folder: Path, model: Any, template: Template, origin: Source) -> None:
     """The weights, the template, the tokens that end a reply, and those of `origin`'s files that servers also read."""
     model.save_pretrained(folder, max_shard_size="5GB")
+    if model.dtype != origin.dtype != torch.float32 and not hasattr(model, "peft_config"):  # see rounding.dither
+        config = copy.deepcopy(model.config)
+        config.dtype = origin.dtype
+        config.save_pretrained(folder)
     template.tokenizer.save_pretrained(folder)
     generation = copy.deepcopy(model.generation_config)
     generation.eos_token_id = template.stop_tokens(model)

@@ -1,0 +1,39 @@
+"""Rounding to 16 bits that keeps a small update. To the nearest number, it would give the old weight back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpo_cov_extras.model.sharding import my_rows
+
+
+def round_at_random(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Each number goes to one of its two neighbors in `dtype`, with the odds that make it right on average."""
+    rounded = exact.to(dtype).contiguous()
+    if exact.dtype != dtype:
+        for x, near in zip(exact.reshape(-1).split(2**20), rounded.view(-1).split(2**20)):
+            far = near.nextafter(torch.where(x > near, torch.inf, -torch.inf).to(dtype))
+            odds = (x - near.float()) / (far.float() - near.float())
+            near.copy_(torch.where(torch.rand(len(x), generator=generator) < odds, far, near))
+    return rounded
+
+
+def dither(model: Any, dtype: torch.dtype, by_rows: bool) -> None:
+    """For full training in 16 bits: move each fp32 weight of a matrix to a random place that rounds to the same number.
+
+    An update of a tenth of the gap between two such numbers then carries a tenth of the weights over to the next, and
+    not none. The model is saved rounded, as its products see it. Checkpoints keep the fp32 weights.
+    """
+    gap, generator = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps), torch.Generator().manual_seed(0)
+    for weight in (weight.data for weight in model.parameters() if weight.dim() > 1):
+        shapes = (*weight.shape[:-1], 1), weight.shape[-1:]  # a number for each row and each column is random enough
+        rows, columns = (torch.randint(gap - 1, shape, generator=generator).int().to(weight.device) for shape in shapes)
+        weight, rows = (my_rows(weight), my_rows(rows)) if by_rows else (weight, rows)
+        weight.view(torch.int32).add_(((rows + columns) % (gap - 1) - (gap // 2 - 1)) * (weight.abs() > 1e-30))
+
+    def round_matrices(module: Any, state: dict[str, Tensor], *_: Any) -> None:
+        rounded = {weight: weight.to(dtype) for weight in module.parameters() if weight.dim() > 1}  # tied stay tied
+        state |= {name: rounded[x] for name, x in module.named_parameters(remove_duplicate=False) if x in rounded}
+
+    model.register_state_dict_post_hook(round_matrices)
