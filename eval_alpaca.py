@@ -98,17 +98,17 @@ class Verdicts:
         return frozenset(key for key, p in zip(self.keys, self.p) if not math.isnan(p))
 
 
-def fit_logistic(x: np.ndarray, p: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Newton's method on soft labels p, once for each row of `weights`: x [n, k], weights [fits, n] -> [fits, k]."""
+def fit_logistic(x: np.ndarray, p: np.ndarray, weights: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Newton's method from w on soft labels p, once for each row of weights: x [n, k], weights [fits, n] -> [fits, k]."""
+    x, p, w = (array.astype(weights.dtype) for array in (x, p, w))
     k, ridge = x.shape[1], 1e-2  # the ridge keeps the fit finite when length alone explains every verdict
     squares = (x[:, :, None] * x[:, None, :]).reshape(-1, k * k)
-    w = np.zeros((len(weights), k)) if len(weights) == 1 else fit_logistic(x, p, weights[:1]).repeat(len(weights), 0)
     for _ in range(200):
         q = sigmoid(w @ x.T)
-        hessian = ((weights * q * (1 - q)) @ squares).reshape(-1, k, k) + ridge * np.eye(k)
+        hessian = ((weights * (q - q * q)) @ squares).reshape(-1, k, k) + ridge * np.eye(k, dtype=w.dtype)
         step = np.linalg.solve(hessian, ((weights * (q - p)) @ x + ridge * w)[..., None])[..., 0]
-        w -= step / np.maximum(abs(step).max(1, keepdims=True), 1)  # a long step could overshoot
-        if abs(step).max() < 1e-5:
+        w = w - step / np.maximum(abs(step).max(1, keepdims=True), 1)  # a long step could overshoot
+        if abs(step).max(initial=0) < np.finfo(w.dtype).eps ** 0.3:
             break
     return w
 
@@ -139,8 +139,10 @@ def rates(model: Verdicts, among: frozenset, draws: dict[Any, np.ndarray], const
     own = np.stack([np.tanh(delta / (spread or math.inf)), [known.get(key, 0) for key in keys], np.ones(len(p))], 1)
     own = np.vstack([own, [0, own[:, 1].mean(), 1]])  # the one more is of equal length and mean difficulty
     x = np.vstack([own, np.stack([np.tanh(gamed[:, 1]), gamed[:, 2], np.zeros(len(gamed))], 1)])
-    all_weights = np.hstack([weights, np.full((len(weights), len(gamed)), 0.1 * len(p) / 805)])
-    fits = [fit_logistic(x, np.append(outcome, gamed[:, 3]), all_weights) for outcome in outcomes]
+    pulls = np.hstack([weights, np.full((len(weights), len(gamed)), 0.1 * len(p) / 805)])
+    labels = [np.append(outcome, gamed[:, 3]) for outcome in outcomes]
+    fit = fit_logistic(x, labels[0], pulls[:1], np.zeros((1, 3)))
+    fits = [np.vstack([fit, fit_logistic(x, y, pulls[1:].astype(np.float32), fit)]) for y in labels]  # for speed
     controlled = [(weights * sigmoid(w[:, 1:] @ own[:, 1:].T)).sum(1) for w in fits]
     return 100 * np.array([raw, controlled]) / weights.sum(1)
 
