@@ -25,7 +25,8 @@ import os
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,9 +42,8 @@ else:  # more kinds of file, model and judge, a cache, and pictures
     from dpo_cov_extras.scorer import Judge, Model, MoreFlags, Results, answer_in, find_models, read
 
 Rows = list[dict[str, Any]]
-MISSING = None, "", "nan", "NaN"  # preferences that stand for a failed judgement
 DRAWS = 1000  # of the bootstrap
-OFFICIAL_BASELINE = "gpt4_1106_preview"
+OFFICIAL_BASELINE, OFFICIAL_FILE = "gpt4_1106_preview", "alpaca_eval_gpt4_baseline.json"
 OFFICIAL_ORDER = "c5770d532bf3f697768ed9a57a05d8b58b2617321ca65070620f059676e7c99a"  # SHA-256 of the 805, as JSON
 
 
@@ -91,7 +91,7 @@ class Verdicts:
     baseline_length: np.ndarray
     length: np.ndarray
     opponent: str
-    columns: dict[str, Any] = field(default_factory=dict)  # more for its row of the table
+    columns: dict[str, Any] | None = None  # more for its row of the table
 
     @property
     def judged(self) -> frozenset:
@@ -99,7 +99,7 @@ class Verdicts:
 
 
 def fit_logistic(x: np.ndarray, p: np.ndarray, weights: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """Newton's method from w on soft labels p, once for each row of weights: x [n, k], weights [fits, n] -> [fits, k]."""
+    """Newton's method from w, on soft labels p, for each row of weights: x [n, k], weights [fits, n] -> [fits, k]."""
     x, p, w = (array.astype(weights.dtype) for array in (x, p, w))
     k, ridge = x.shape[1], 1e-2  # the ridge keeps the fit finite when length alone explains every verdict
     squares = (x[:, :, None] * x[:, None, :]).reshape(-1, k * k)
@@ -178,7 +178,7 @@ def score(models: list[Verdicts], constants: np.ndarray | None, seed: int) -> Ro
         row |= {"win_rate_diff": raw_gap[0, 0], "lc_diff": lc_gap[0, 0]}
         for name, (lost, won) in ("win_rate", raw), ("lc", controlled), ("win_rate_diff", raw_gap), ("lc_diff", lc_gap):
             row[f"{name}_low"], row[f"{name}_high"] = np.percentile(lost[1:], 2.5), np.percentile(won[1:], 97.5)
-        board.append(row | {"n_common": len(common)} | model.columns)
+        board.append(row | {"n_common": len(common)} | (model.columns or {}))
     return board
 
 
@@ -187,7 +187,7 @@ def main(args: Args) -> None:
     with Results(args) as results:  # every input is read first: a wrong path should not cost an hour of generation
         outputs = [read_named(path, "generator", "instruction", "output") for path in args.outputs]
         annotated = [read_named(path, "generator_2") for path in args.annotations]
-        given = [as_verdicts(name, rows[: args.max_samples], {}) for name, rows in annotated]
+        given = [as_verdicts(name, rows[: args.max_samples]) for name, rows in annotated]
         is_file = re.search(r"\.(jsonl?|csv|tsv|parquet)(\.gz)?$", args.baseline or "", re.IGNORECASE)
         rival = None if is_file else args.baseline  # a model
         baseline = read_named(Path(str(args.baseline)), "generator", "instruction", "output")[1] if is_file else []
@@ -198,7 +198,7 @@ def main(args: Args) -> None:
 def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Results, args: Args) -> list[Verdicts]:
     """Generate, and then judge each model, and each (name, rows) in `outputs`, if there is a judge."""
     if not baseline and not (args.instructions and (rival or not args.judge)):
-        baseline += read(from_hub("alpaca_eval_gpt4_baseline.json", "--instructions" if rival else "--baseline"))
+        baseline += read(from_hub(OFFICIAL_FILE, "--instructions" if rival else "--baseline"))
     listed = read(args.instructions, "instruction") if args.instructions else baseline
     tasks = list({task["instruction"]: task for task in listed}.values())[: args.max_samples]
     wanted = {task["instruction"] for task in tasks}
@@ -228,8 +228,8 @@ def make_job(model: Model, noise: str, task: dict[str, Any], args: Args) -> tupl
 
 def generate(model: Model, noise: str, tasks: Rows, results: Results, args: Args) -> Rows:
     replies = model.generate([make_job(model, noise, task, args) for task in tasks], args.temperature)
-    outputs = [{key: task.get(key) for key in ("instruction", "dataset")} for task in tasks]
-    outputs = [row | {"output": reply["text"], "generator": model.name} for row, reply in zip(outputs, replies)]
+    asked = [{"instruction": task["instruction"], "dataset": task.get("dataset")} for task in tasks]
+    outputs = [row | {"output": reply["text"], "generator": model.name} for row, reply in zip(asked, replies)]
     results.save(outputs, model.name, "model_outputs.json")
     return [row | {"completion_ids": reply.get("ids")} for row, reply in zip(outputs, replies)]
 
@@ -252,15 +252,15 @@ def annotate(name: str, outputs: Rows, baseline: Rows, judge: Judge, results: Re
 
 def describe_run(run: Model, tasks: Rows, args: Args) -> dict[str, Any]:
     """KL(run || reference) is the mean log-ratio of the run's draws at temperature 1, whatever replies were judged."""
-    if ALONE or not args.kl_samples or not (reference := run.reference()):
-        return {"flags": run.flags, "kl": math.nan, "kl_standard_error": math.nan}
-    jobs = [make_job(run, "", task, args) for task in tasks[:: math.ceil(len(tasks) / args.kl_samples)]]
-    texts = [(prompt, reply["ids"]) for (prompt, _, _), reply in zip(jobs, run.generate(jobs, 1.0))]
-    log_ratios = np.subtract(run.logps(texts), reference.logps(texts))
-    return {"flags": run.flags, "kl": log_ratios.mean(), "kl_standard_error": standard_error(log_ratios)}
+    ratios = np.array([math.nan])
+    if not ALONE and args.kl_samples and (reference := run.reference()):
+        jobs = [make_job(run, "", task, args) for task in tasks[:: math.ceil(len(tasks) / args.kl_samples)]]
+        texts = [(prompt, reply["ids"]) for (prompt, _, _), reply in zip(jobs, run.generate(jobs, 1.0))]
+        ratios = np.subtract(run.logps(texts), reference.logps(texts))
+    return {"flags": run.flags, "kl": ratios.mean(), "kl_standard_error": standard_error(ratios)}
 
 
-def as_verdicts(name: str, rows: Rows, columns: dict[str, Any]) -> Verdicts:
+def as_verdicts(name: str, rows: Rows, columns: dict[str, Any] | None = None) -> Verdicts:
     """From official annotations, or from their short form: index (in the official set), preference, len_1, len_2."""
     is_short, entries = "instruction" not in rows[0], defaultdict(list)
     needed = ["index", "len_1", "len_2"] if is_short else ["instruction", "output_1", "output_2"]
@@ -268,7 +268,8 @@ def as_verdicts(name: str, rows: Rows, columns: dict[str, Any]) -> Verdicts:
         where = f"the annotations of {name}, row {number}"
         is_whole = "preference" in row and None not in map(row.get, needed) and row[needed[0]] != ""
         require(is_whole, f"{where}: has {list(row)}, but needs {[*needed, 'preference']}, the first not empty")
-        preference = math.nan if row["preference"] in MISSING else as_number(row["preference"], where)
+        has_failed = str(row["preference"]).strip().lower() in ("", "none", "nan")
+        preference = math.nan if has_failed else as_number(row["preference"], where)
         key, *sides = (as_number(row[column], where) if is_short else str(row[column]) for column in needed)
         entries[key].append([preference, *(len(answer_in(x)) if isinstance(x, str) else x for x in sides)])
     values = {entry[0] for repeats in entries.values() for entry in repeats if not math.isnan(entry[0])}
@@ -289,17 +290,15 @@ def official_constants(models: list[Verdicts], known: Rows, args: Args) -> np.nd
     """df_gamed's rows, against the official baseline on official instructions. The keys then become their places."""
     opponents = {model.opponent for model in models}
     require(len(opponents) == 1, f"one table needs one baseline, not {sorted(opponents)}")
-    if opponents != {OFFICIAL_BASELINE}:
-        replies = {entry for model in models for entry in zip(model.keys, model.baseline_length)}
-        require(len(dict(replies)) == len(replies), "one table needs one baseline, and its replies differ by model")
-        return None
-    place: dict[Any, int] = {i: i for i in range(805)}
-    if any(isinstance(model.keys[0], str) for model in models):
+    place: dict[Any, int] = {i: i for i in range(805)} if opponents == {OFFICIAL_BASELINE} else {}
+    if place and any(isinstance(model.keys[0], str) for model in models):
         orders = [[row["instruction"] for row in known], *(model.keys for model in models)]
         order = next((o for o in orders if hashlib.sha256(json.dumps(o).encode()).hexdigest() == OFFICIAL_ORDER), None)
-        order = order or [row["instruction"] for row in read(from_hub("alpaca_eval_gpt4_baseline.json", "--baseline"))]
+        order = order or [row["instruction"] for row in read(from_hub(OFFICIAL_FILE, "--baseline"))]
         place |= {instruction: i for i, instruction in enumerate(order)}
     if any(key not in place for model in models for key in model.keys):
+        replies = {entry for model in models for entry in zip(model.keys, model.baseline_length)}
+        require(len(dict(replies)) == len(replies), "one table needs one baseline, and its replies differ by model")
         return None
     for model in models:
         model.keys = [place[key] for key in model.keys]
@@ -355,9 +354,9 @@ def read_named(path: Path, column: str, *columns: str) -> tuple[str, Rows]:
 
 
 def as_number(value: Any, where: str) -> float:
-    is_decimal = re.fullmatch(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*", str(value))
-    require(is_decimal and math.isfinite(float(value)), f"{where}: {value!r} is no finite number")
-    return float(value)
+    with suppress(TypeError, ValueError):
+        return float(np.asarray_chkfinite(float(value)))
+    sys.exit(f"error: {where}: {value!r} is no finite number")
 
 
 def check_flags(args: Args) -> None:
@@ -376,14 +375,13 @@ def require(condition: object, message: str) -> None:
 
 if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_extras would read in another way.
     import csv
-    from contextlib import ExitStack
     from datetime import datetime
 
     import torch
     import transformers as hf
     from tqdm import tqdm
 
-    MORE = r"prompt|question|context|input|system(_prompt)?|history|conversations|messages|turns"
+    MORE = "prompt question context input system system_prompt history conversations messages turns"
 
     def refuse(condition: object, what: str) -> None:
         require(not condition, f"{what} needs dpo_cov_extras beside this file")
@@ -392,12 +390,12 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         refuse(path.suffix not in (".json", ".txt", ".csv"), str(path))
         with path.open(encoding="utf-8-sig") as file:
             lines = ({"instruction": line.rstrip("\n")} for line in file if line.strip())
-            found = json.load(file) if path.suffix == ".json" else csv.DictReader(file, restkey="", restval="")
+            found = json.load(file) if path.suffix == ".json" else csv.DictReader(file)
             rows: Rows = list(lines if path.suffix == ".txt" else found)
-        for row in rows or [{"": None}]:
-            is_plain = isinstance(row, dict) and all(isinstance(row.get(column), str) for column in columns)
-            is_more = is_plain and columns and any(re.fullmatch(MORE, key.strip(), re.I) and row[key] for key in row)
-            refuse(not is_plain or is_more or row.get("") or not rows, f"the row {row!a:.99} of {path}")
+        for row in rows or [{}]:
+            is_plain = isinstance(row, dict) and row and all(key == str(key).strip().lower() for key in row)
+            is_plain = is_plain and all(isinstance(row.get(key), str) for key in columns)
+            refuse(not is_plain or (columns and any(map(row.get, MORE.split()))), f"the row {row!a:.99}")
         return rows
 
     def answer_in(text: str) -> str:
@@ -405,14 +403,14 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         return text
 
     def find_models(paths: list[str], taken: list[str], results: Results) -> list[Model]:
-        names = {path: Path(path).resolve().name for path in paths}
-        refuse(len({*names.values(), *taken}) < len(names) + len(taken), "to tell apart two models of one name")
+        names = [Path(path).name for path in set(paths)] + taken
+        refuse(len(set(names)) < len(names), "to tell apart two models of one name")
         return [Model(path, results.args) for path in paths]
 
     class Model:
         def __init__(self, path: str, args: Args) -> None:
             refuse(Path(path, "args.json").exists() or hf.utils.find_adapter_config_file(path), path)
-            self.path, self.args, self.name, self.flags = path, args, Path(path).resolve().name, dict[str, Any]()
+            self.path, self.args, self.name, self.flags = path, args, Path(path).name, None
             config = hf.AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
             self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
             self.context = getattr(config, "max_position_embeddings", sys.maxsize)
@@ -476,11 +474,10 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             path.write_text(json.dumps(rows, indent=2))
 
         def report(self, board: Rows) -> None:
-            refuse(any(re.match(r"\s*[=+@-]", row[""]) for row in board), "a name that a spreadsheet would run")
+            refuse(any(re.match(r"\s*[=+@-]", row[""]) for row in board), "a name like a formula")
             with (self.args.output_dir / "leaderboard.csv").open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([board[0], *map(dict.values, board)])
-            for row in board:
-                print("{0!a}: {win_rate:.2f} raw, {length_controlled_winrate:.2f} ({lc_method})".format(row[""], **row))
+            print((self.args.output_dir / "leaderboard.csv").read_text("ascii", "backslashreplace"))
 
 
 def cli() -> None:

@@ -1,15 +1,20 @@
 import csv
 import hashlib
 import json
+import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers as hf
 from fake_server import likes_length, serve
-from helpers import Killed, alone, interrupt, make_model, write_jsonl
+from helpers import Killed, alone, interrupt, make_model, snapshot, write_jsonl
 
 import eval_alpaca as ev
 import offline_dpo_cov
+from benchmarks import coverage
 from dpo_cov_extras.model.source import Source
 from dpo_cov_extras.scoring.board import show
 
@@ -69,13 +74,27 @@ def test_the_gamed_rows_do_not_swamp_a_subset():
     assert rates[0] == pytest.approx(rates[1], abs=2)
 
 
-def test_intervals_cover_the_truth():
-    rng, covered = np.random.default_rng(5), 0
-    for seed in range(150):
-        model, truth = planted(rng, 200, hard=True)
-        (row,) = ev.score([model], None, seed)
-        covered += row["lc_low"] < truth < row["lc_high"]
-    assert 0.90 < covered / 150 < 0.99
+@pytest.mark.parametrize(("world", "size"), [("votes", 20), ("one-sided", 10), ("mostly ties", 20), ("near twins", 50)])
+def test_intervals_cover_the_truth(world, size):
+    held, _ = coverage.measure(coverage.WORLDS[world], size, 40, 0)
+    assert held.min() >= 87  # a true 95% falls below this once in 70 samples of 40
+
+
+@pytest.mark.parametrize(("wins", "count", "low", "high"), [(10, 10, 69.2, 100), (0, 20, 0, 16.8), (30, 100, 21.2, 40)])
+def test_on_votes_the_interval_is_clopper_and_pearsons(wins, count, low, high):
+    model, _ = planted(np.random.default_rng(5), count)
+    model.p = 1.0 * (np.arange(count) < wins)
+    (row,) = ev.score([model], None, 0)
+    assert (row["win_rate_low"], row["win_rate_high"]) == pytest.approx((low, high), abs=2)
+
+
+@pytest.mark.parametrize(("changed", "is_starred"), [(1, False), (4, False), (12, True)])
+def test_a_star_needs_more_than_a_few_verdicts(changed, is_starred, capsys):
+    first, _ = planted(np.random.default_rng(5), 200, hard=True)
+    second = ev.Verdicts(**vars(first) | {"p": first.p.copy()})
+    second.p[np.flatnonzero(first.p == 0)[:changed]] = 1
+    show(rows := ev.score([first, second], None, 0))
+    assert ("*" in capsys.readouterr().out.splitlines()[2]) == (rows[1]["win_rate_diff_low"] > 0) == is_starred
 
 
 def test_pairing_shows_a_gap_that_the_intervals_hide():
@@ -130,6 +149,8 @@ def test_old_ties_missing_verdicts_and_bad_files(tmp_path):
     for bad, message in (
         ([rows[0] | {"preference": 0.4}], "between 1 and 2"),
         ([rows[0], rows[1] | {"preference": 1}], "add 1 to labels of 0 and 1"),
+        ([rows[1] | {"preference": "inf"}], "no finite number"),
+        ([{"index": 0, "preference": 2, "len_1": "nan", "len_2": 3}], "no finite number"),
         ([{"x": "1"}], "preference"),
         ([rows[1] | {"instruction": ""}], "not empty"),
         ([], "empty"),
@@ -190,7 +211,7 @@ def test_an_instruction_counts_once():
         {"instruction": task, "output_1": "a", "output_2": "b", "preference": p}
         for task, p in zip("xyyy", (1, 2, 2, 2))
     ]
-    (row,) = ev.score([ev.as_verdicts("m", rows, {})], None, 0)
+    (row,) = ev.score([ev.as_verdicts("m", rows)], None, 0)
     assert (row["win_rate"], row["n_total"]) == (50, 2)
 
 
@@ -236,6 +257,7 @@ def test_the_add_on_changes_no_score(llama, reward_model, tmp_path):
     flags = {"model": (make_model(tmp_path / "m", num_hidden_layers=1),), "baseline": llama, "judge": reward_model}
     flags |= {"instructions": tmp_path / "tasks.txt", "max_new_tokens": 8}
     (ours,), (theirs,) = (board(tmp_path / s.__name__, s, **flags) for s in (ev, alone("eval_alpaca")))
+    assert ours.keys() == theirs.keys() and ours["avg_length"] == theirs["avg_length"]
     assert float(ours["win_rate"]) == pytest.approx(float(theirs["win_rate"]), abs=0.01) != 50
 
 
@@ -264,3 +286,127 @@ def test_ctrl_c_and_a_lack_of_memory_end_in_advice(llama, tmp_path, monkeypatch,
     with pytest.raises(BaseException, match="repeat the command") as stop:
         ev.main(ev.Args((llama,), instructions=tmp_path / "tasks.txt", output_dir=tmp_path))
     assert advice in stop.value.code
+
+
+def test_a_lone_copy_refuses_the_rest_by_name(llama, sweep, tmp_path):
+    base = str(dump(tmp_path / "b.json", [{"instruction": "the cat", "output": "a"}]))
+    for number, (flags, cause) in enumerate(
+        [
+            ({"judge": "openai:fake"}, "any judge but a reward model"),
+            ({"judge": llama}, "being no AutoModelForSequenceClassification"),
+            ({"model": (sweep[0],)}, "slow needs"),
+            ({"instructions": dump(tmp_path / "a.json", [{"instruction": "Say", "input": "x"}])}, "the row"),
+        ]
+    ):
+        with pytest.raises(SystemExit, match=cause):
+            board(tmp_path / str(number), alone("eval_alpaca"), **{"model": (llama,), "baseline": base} | flags)
+    with pytest.raises(SystemExit, match="is not empty"):
+        board(tmp_path, alone("eval_alpaca"), model=(llama,))
+
+
+@pytest.mark.parametrize("names", [("weak", "strong"), (None, None)])
+@pytest.mark.parametrize("is_one_file", [True, False])
+def test_two_baselines_are_never_pooled(script, tmp_path, names, is_one_file):
+    weak, strong = (
+        [{"instruction": "q", "output_1": reply, "output_2": "mine", "preference": p, "generator_1": name}]
+        for name, reply, p in zip(names, ("no", "a good reply"), (1.9, 1.1))
+    )
+    parts = [weak + strong] if is_one_file else [weak, strong]
+    files = tuple(dump(tmp_path / f"{i}.json", rows) for i, rows in enumerate(parts))
+    with pytest.raises(SystemExit, match=r"several baselines|one baseline"):
+        board(tmp_path / "out", script("eval_alpaca"), annotations=files)
+
+
+@pytest.fixture
+def contest(llama, tmp_path):
+    (tmp_path / "tasks.txt").write_text("the cat\nthe cow\nseven\na mat\n")
+    (tmp_path / "rewards.py").write_text(
+        "def by_ids(completion_ids, **_): return [sum(ids) for ids in completion_ids]\n"
+        "def by_text(completions, **_): return [len(text) for text in completions]\n"
+        "def by_column(answer, **_): return answer\n"
+    )
+    flags = {"baseline": llama, "instructions": tmp_path / "tasks.txt", "max_new_tokens": 6}
+    return flags | {"judge": f"{tmp_path}/rewards.py:by_text"}
+
+
+@pytest.fixture(scope="module")
+def sweep(llama, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    for name, lr in ("slow", 1e-9), ("fast", 0.02):
+        offline_dpo_cov.main(offline_dpo_cov.Args(llama, data, lr=lr, lora_rank=0, output_dir=folder / name))
+    return str(folder / "slow"), str(folder / "fast")
+
+
+def test_a_rerun_overwrites_nothing(sweep, contest, tmp_path):
+    board(out := tmp_path / "out", model=sweep[1:], **contest)
+    before = snapshot(out)
+    (row,) = board(out, model=sweep[1:], max_samples=2, **contest)
+    in_place = [file for file in before if file.suffix == ".json"]
+    assert row["n_total"] == "2" and len(in_place) == 3 and all(file.read_bytes() == before[file] for file in in_place)
+    board(out, model=sweep[1:], **contest | {"max_samples": 3, "max_new_tokens": 2})
+    assert len(json.loads((out / "fast/model_outputs.json").read_text())) == 3
+    assert set(before.values()) <= set(snapshot(out).values())
+
+
+def test_a_reward_function_gets_the_ids_of_what_was_generated(sweep, contest, llama, tmp_path):
+    contest["judge"] = contest["judge"].replace("by_text", "by_ids")
+    (row,) = board(tmp_path, model=sweep[1:], kl_samples=0, **contest)
+    assert row["n_total"] == "4" and row["n_draws"] == "0"
+    contest["baseline"] = str(tmp_path / Path(llama).name / "model_outputs.json")
+    with pytest.raises(SystemExit, match="completion_ids"):
+        board(tmp_path / "out", model=sweep[1:], **contest)
+    assert not list(tmp_path.glob("out/cache/replies*"))
+
+
+def test_a_missing_column_is_refused_before_any_sampling(llama, contest, tmp_path):
+    with pytest.raises(SystemExit, match="answer"):
+        board(tmp_path, model=(llama,), **contest | {"judge": contest["judge"].replace("by_text", "by_column")})
+    assert not list(tmp_path.glob("cache/replies*"))
+
+
+def test_logits_that_are_not_finite_give_no_outputs(script, llama, contest, tmp_path):
+    model = hf.AutoModelForCausalLM.from_pretrained(broken := make_model(tmp_path / "m"))
+    model.model.norm.weight.data[0] = math.nan
+    model.save_pretrained(broken)
+    with pytest.raises(SystemExit, match="finite"):
+        board(tmp_path / "out", script("eval_alpaca"), model=(broken,), **contest | {"judge": None, "baseline": None})
+    assert not list(tmp_path.glob("out/*/model_outputs.json"))
+
+
+def test_runs_get_a_label_and_their_true_kl(sweep, contest, llama, tmp_path):
+    """Replies of one token, so that the exact KL is a sum over the vocabulary. Greedy replies would give far more."""
+    tasks = [f"the cat {i}" for i in range(200)]
+    contest["instructions"].write_text("\n".join(tasks))
+    other, slow, fast = board(tmp_path, model=(llama, *sweep), kl_samples=200, **contest | {"max_new_tokens": 1})
+    assert (other["flags"], other["kl"], slow["flags"], fast["flags"]) == ("", "", "lr=1e-09", "lr=0.02")
+
+    chats, tokenizer = [[{"role": "user", "content": task}] for task in tasks], hf.AutoTokenizer.from_pretrained(llama)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    ours, theirs = (
+        torch.cat([model(torch.tensor([ids])).logits[:, -1] for ids in prompts]).detach().log_softmax(-1)
+        for model in map(hf.AutoModelForCausalLM.from_pretrained, (f"{sweep[1]}/model", llama))
+    )
+    exact, error = (ours.exp() * (ours - theirs)).sum(1).mean().item(), float(fast["kl_standard_error"])
+    of_greedy = (ours - theirs).gather(1, ours.argmax(1, keepdim=True)).mean().item()
+    assert abs(float(fast["kl"]) - exact) < 3 * error < of_greedy - exact - 3 * error
+    assert float(slow["kl"]) == pytest.approx(0, abs=1e-4)
+
+
+def test_a_run_whose_reference_has_moved_is_still_scored(sweep, contest, tmp_path, capsys):
+    run = shutil.copytree(sweep[1], tmp_path / "run")
+    dump(run / "args.json", json.loads((run / "args.json").read_text()) | {"model": str(tmp_path / "gone")})
+    (row,) = board(tmp_path / "out", model=(str(run),), **contest)
+    assert (row["n_total"], row["kl"]) == ("4", "nan") and "gets no KL" in capsys.readouterr().out
+
+
+def test_runs_share_their_noise_and_the_baseline_does_not(sweep, contest, tmp_path):
+    def replies(folder, name):
+        return [row["output"] for row in json.loads((tmp_path / folder / name / "model_outputs.json").read_text())]
+
+    twin, rival = (str(shutil.copytree(sweep[0], tmp_path / name)) for name in ("twin", "rival"))
+    contest |= {"baseline": rival, "temperature": 1.0, "kl_samples": 0}
+    board(tmp_path / "a", model=(sweep[0], twin), **contest)
+    assert replies("a", "slow") == replies("a", "twin") != replies("a", "rival")
+    before = sorted(tmp_path.glob("a/cache/*"))  # the rival's replies are under its name, as releases to 0.2.0 put all
+    board(tmp_path / "a", model=(rival,), **contest | {"baseline": str(tmp_path / "a/twin/model_outputs.json")})
+    assert sorted(tmp_path.glob("a/cache/*")) == before

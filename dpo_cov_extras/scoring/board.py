@@ -27,7 +27,7 @@ def with_labels(rows: Rows) -> Rows:
 
 
 def as_csv(rows: Rows) -> str:
-    writer = csv.DictWriter(text := io.StringIO(), list(max(rows, key=len)))
+    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()
     writer.writerows(row | {"": re.sub(r"^(?=\s*[=+@-])", "'", row[""])} for row in rows)  # a name is no formula
     return text.getvalue()

@@ -1,6 +1,5 @@
 """The scorer's contestants and its judge. Their work is cached, and their weights are held only while they do it."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -42,11 +41,9 @@ def find_models(paths: list[str], taken: list[str], results: Results) -> list["M
 class Model:
     def __init__(self, path: str, name: str, results: Results, args: MoreFlags) -> None:
         self.name, self.results, self.template = name, results, Template(path, args)
-        self.source, self.context, self.flags = self.template.source, self.template.context, Row()
-        folder = Path(self.source.name).resolve()
-        if re.fullmatch(r"model|iteration_\d+", folder.name) and (file := folder.parent / "args.json").is_file():
-            with blame(file):  # only a run has flags
-                self.flags = json.loads(file.read_bytes()) | {"checkpoint": folder.name}
+        self.source, self.context = self.template.source, self.template.context
+        is_run = self.source.run and "model" in self.source.trained_with
+        self.flags = self.source.trained_with | {"checkpoint": Path(self.source.name).resolve().name} if is_run else {}
 
     def encode(self, turns: list[Row], room: int) -> list[int]:
         with blame(self.source.name):
@@ -79,7 +76,7 @@ class Model:
             yield (prompt, reply), -F.cross_entropy(logits.float(), ids[0, -len(reply) :], reduction="sum").item()
 
     def writer(self, temperature: float) -> Writer:
-        return Writer(self.source.load().requires_grad_(False), self.template, temperature)
+        return Writer(self.source.load(), self.template, temperature)
 
     def require_finite(self, logps: list[float]) -> None:
         require(all(map(math.isfinite, logps)), f"{self.source.name}: logits are not finite; try --dtype fp32 or bf16")
@@ -88,7 +85,7 @@ class Model:
         """The model that this run began from. One that has since moved costs the KL, and not the score."""
         args = replace(self.results.args, load_in_4bit=self.source.four_bit)
         try:
-            return Model(str(self.flags.get("model")), "reference", self.results, args)
+            return Model(self.flags["model"], "reference", self.results, args)
         except SystemExit as error:
             say(f"{self.source.name} gets no KL, since the 'model' in its args.json is lost ({error})")
             return None
