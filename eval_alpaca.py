@@ -206,7 +206,7 @@ def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Resu
     require(rival or opponent or not args.judge, "no instruction has a baseline reply; --baseline also takes a model")
     if args.judge and not rival and opponent[0].get("generator") == OFFICIAL_BASELINE:
         read_constants(args)
-    judge = Judge(args.judge, args.judge_prompt, tasks, results) if args.judge else None
+    judge = Judge(args.judge, args, results, tasks, has_ids=bool(rival and not outputs)) if args.judge else None
     models = find_models([*args.model, *([rival] if rival else [])], [name for name, _ in outputs], results)
     if rival:
         opponent = generate(models[-1], models[-1].name, tasks, results, args)
@@ -423,6 +423,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             dtype = "bfloat16" if self.args.dtype == "bf16" or (self.args.dtype == "auto" and has_bf16) else "float32"
             model, info = kind.from_pretrained(self.path, dtype=dtype, output_loading_info=True)
             refuse(info["missing_keys"], f"{self.path}, being no {kind.__name__},")
+            model.register_forward_hook(lambda *io: require(io[2].logits.max().isfinite(), "logits are not finite"))
             return model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
 
         def encode(self, turns: Rows, room: int) -> list[int]:
@@ -446,9 +447,9 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             return replies
 
     class Judge:
-        def __init__(self, name: str, question: Path | None, tasks: Rows, results: Results) -> None:
-            refuse(question or re.search(r"^openai:|\.py(:|$)", name), "any judge but a reward model")
-            self.name, self.chat = name, Model(name, results.args)
+        def __init__(self, name: str, args: Args, results: Results, tasks: Rows, has_ids: bool) -> None:
+            refuse(args.judge_prompt or re.search(r"^openai:|\.py(:|$)", name), "any judge but a reward model")
+            self.name, self.chat = name, Model(name, args)
             self.model = self.chat.load(hf.AutoModelForSequenceClassification)
             refuse(self.model.config.num_labels != 1, f"{name}, which has several outputs,")
 
@@ -458,7 +459,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         def reward(self, row: dict[str, Any]) -> Any:
             turns = [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row["output"]}]
             ids = torch.tensor([self.chat.encode(turns, self.chat.context)], device=self.model.device)
-            return as_number(self.model(ids).logits.item(), "the reward")
+            return self.model(ids).logits.item()
 
     class Results(ExitStack):
         def __init__(self, args: Args) -> None:

@@ -19,7 +19,8 @@ Row = dict[str, Any]
 
 
 class MoreFlags(JudgeFlags):
-    output_dir: Path  # the script's own
+    judge_prompt: Path | None  # these two are the script's own
+    output_dir: Path
 
 
 def read(path: Path, *columns: str) -> list[Row]:

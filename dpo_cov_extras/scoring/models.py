@@ -92,12 +92,15 @@ class Model:
 
 
 class Judge:
-    def __init__(self, name: str, question: Path | None, tasks: list[Row], results: Results) -> None:
-        with blame(question):
-            text, slots = question.read_text("utf-8-sig") if question else None, ("{prompt}", "{a}", "{b}")
+    def __init__(self, name: str, args: MoreFlags, results: Results, tasks: list[Row], has_ids: bool) -> None:
+        """It is tried on made-up replies before anything is generated. `has_ids` if all the real ones will have ids."""
+        with blame(file := args.judge_prompt):
+            text, slots = file.read_text("utf-8-sig") if file else None, ("{prompt}", "{a}", "{b}")
         require(text is None or all(slot in text for slot in slots), f"--judge-prompt must hold {slots}")
         self.name, self.tasks = name, {task["instruction"]: task for task in tasks}
-        self.judge = judges.load(name, results.args, Cache(results.folder / "cache" / "judgements"), text)
+        self.judge = judges.load(name, args, Cache(results.folder / "cache" / "judgements"), text)
+        made_up = {"output": "I do not know.", "completion_ids": [0] * has_ids}
+        self.judge.rehearse([self.as_duel(task | made_up, made_up) for task in tasks])
 
     def compare(self, duels: list[tuple[Row, Row]]) -> list[float | None]:
         """P(the first output wins), or None where the judge failed."""
