@@ -91,7 +91,7 @@ class Verdicts:
     baseline_length: np.ndarray
     length: np.ndarray
     opponent: str
-    columns: dict[str, Any] | None = None  # more for its row of the table
+    columns: dict[str, Any] | None = None  # more for its row
 
     @property
     def judged(self) -> frozenset:
@@ -118,7 +118,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def rates(model: Verdicts, among: frozenset, draws: dict[Any, np.ndarray], constants: np.ndarray | None) -> np.ndarray:
-    """[2, 2, draws]: the raw and the length-controlled rate, if one more instruction were lost, and if it were won.
+    """[2, 2, draws]: the raw and the length-controlled rate, were one more instruction lost, and were it won.
 
     That instruction stands for what the sample missed. Without it, ten wins in ten would give [100, 100].
     `constants` are df_gamed's rows (index, standardized delta, difficulty, p), from the baseline told to be terse or
@@ -184,7 +184,7 @@ def score(models: list[Verdicts], constants: np.ndarray | None, seed: int) -> Ro
 
 def main(args: Args) -> None:
     check_flags(args)
-    with Results(args) as results:  # every input is read first: a wrong path should not cost an hour of generation
+    with Results(args) as results:  # inputs are read first, so that a wrong path costs no generation
         outputs = [read_named(path, "generator", "instruction", "output") for path in args.outputs]
         annotated = [read_named(path, "generator_2") for path in args.annotations]
         given = [as_verdicts(name, rows[: args.max_samples]) for name, rows in annotated]
@@ -196,7 +196,7 @@ def main(args: Args) -> None:
 
 
 def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Results, args: Args) -> list[Verdicts]:
-    """Generate, and then judge each model, and each (name, rows) in `outputs`, if there is a judge."""
+    """Generate, and judge if there is a judge. `outputs` holds (name, rows)."""
     if not baseline and not (args.instructions and (rival or not args.judge)):
         baseline += read(from_hub(OFFICIAL_FILE, "--instructions" if rival else "--baseline"))
     listed = read(args.instructions, "instruction") if args.instructions else baseline
@@ -427,7 +427,9 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             return model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
 
         def encode(self, turns: Rows, room: int) -> list[int]:
-            options = {"add_generation_prompt": len(turns) == 1, "strftime_now": datetime(2025, 1, 1).strftime}
+            day, template = datetime(2025, 1, 1), self.tokenizer.get_chat_template()
+            template = re.sub(r"strftime_now\((.+?)\)", lambda call: day.strftime(call[1]), template)
+            options = {"add_generation_prompt": len(turns) == 1, "chat_template": template}
             ids = self.tokenizer.apply_chat_template(turns, return_dict=False, **options)
             said = self.tokenizer.encode("".join(turn["content"] for turn in turns), add_special_tokens=False)
             refuse(len(ids) > room or self.controls & {*said}, f"to cut or to escape {turns!a:.99}")
@@ -465,7 +467,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         def __init__(self, args: Args) -> None:
             super().__init__()
             require(not any(args.output_dir.glob("*")), f"{args.output_dir} is not empty: choose another --output-dir")
-            print(f"eval_alpaca.py runs without the add-on, and writes to {args.output_dir}")
+            print("eval_alpaca.py runs without the add-on")
             args.output_dir.mkdir(parents=True, exist_ok=True)
             self.args = args
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from fake_server import likes_length, serve
-from helpers import Killed, alone, interrupt, make_model, snapshot, write_jsonl
+from helpers import CHATML, Killed, alone, interrupt, make_model, snapshot, write_jsonl
 
 import eval_alpaca as ev
 import offline_dpo_cov
@@ -254,7 +254,11 @@ def test_generating_needs_no_judge_and_like_names_are_told_apart(tmp_path):
 
 def test_the_add_on_changes_no_score(llama, reward_model, tmp_path):
     (tmp_path / "tasks.txt").write_text("the cat\nthe cow\nseven\na mat\n")
-    flags = {"model": (make_model(tmp_path / "m", num_hidden_layers=1),), "baseline": llama, "judge": reward_model}
+    flags = {
+        "model": (make_model(tmp_path / "m", template="{{ strftime_now('%d %Y') }}" + CHATML),),
+        "baseline": llama,
+        "judge": reward_model,
+    }
     flags |= {"instructions": tmp_path / "tasks.txt", "max_new_tokens": 8}
     (ours,), (theirs,) = (board(tmp_path / s.__name__, s, **flags) for s in (ev, alone("eval_alpaca")))
     assert ours.keys() == theirs.keys() and ours["avg_length"] == theirs["avg_length"]
