@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dpo_cov_extras.data.chat import Chat
 from dpo_cov_extras.data.shapes import Skip
+from dpo_cov_extras.judges.duels import answer_in
 from offline_dpo_cov import Args
 
 ASKED = [{"role": "user", "content": "Which fruit?"}]
@@ -105,20 +106,48 @@ def try_case(chat: Chat, tokenizer: Any, row: dict[str, Any], in_prompt: list[st
     return "holds"
 
 
+def try_text(chat: Chat, tokenizer: Any) -> dict[str, str]:
+    """The template's own output must be skipped, a typed control token stay text, and a sampled call be readable."""
+
+    def outcome(**row: str) -> str:
+        try:
+            return str(chat.encode({"prompt": "Which fruit?", "chosen": "A lemon.", "rejected": "A plum."} | row))
+        except Skip as skip:
+            return f"skipped: {skip}"
+
+    asked, whole = chat.render(ASKED), chat.render([*ASKED, {"role": "assistant", "content": "A lemon."}], ask=False)
+    is_caught = all("through a template" in outcome(prompt=text) for text in (asked, whole))
+    controls = tokenizer.added_tokens_decoder
+    typed = [form.format(token) for token in controls.values() for form in ("What is {}", "{} means what?")]
+    wrong = [text for text in typed if "skipped" in outcome(prompt=text)]
+    counts = {sum(i in controls for i in chat.encode({"prompt": text})[0]) for text in {"Hi", *typed} - {*wrong}}
+    results = {"a prompt that has been through the template": "holds" if is_caught else "WRONG: it is wrapped again"}
+    results["a typed control token"] = f"skipped: {wrong[0]}" if wrong else "WRONG" if len(counts) > 1 else "holds"
+    call = {"role": "assistant", "tool_calls": [CALL], "thinking": "Hm." if asked.rstrip().endswith("<think>") else ""}
+    try:
+        prompt, (reply,) = chat.encode({"prompt": ASKED, "tools": TOOLS, "chosen": [call]})
+    except Skip as skip:
+        return results | {"a sampled call": f"skipped: {skip}"}
+    answer = answer_in(chat.reply_as_text(prompt, reply[:-1]))
+    return results | {"a sampled call": "holds" if re.search("(?s)look_up.*citrus", answer) else "WRONG: it is hidden"}
+
+
 def survey(paths: list[Path]) -> dict[str, dict[str, str]]:
     results = {}
     for path in paths:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = save_model_without_weights(path.read_text("utf-8"), folder)
             chat = Chat(Args(folder))
+        chat.has_warned = True  # about replies that do not reason
         results[path.stem] = {name: try_case(chat, tokenizer, *case) for name, case in CASES.items()}
+        results[path.stem] |= try_text(chat, tokenizer)
     return results
 
 
 def main() -> None:
     results = survey(shipped_templates())
     print(f"{len(results)} templates of TRL {trl.__version__}")
-    for case in CASES:
+    for case in next(iter(results.values())):
         print(f"\n{case}")
         for outcome, count in Counter(cases[case] for cases in results.values()).most_common():
             names = [name for name, cases in results.items() if cases[case] == outcome]

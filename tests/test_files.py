@@ -5,10 +5,11 @@ import json
 import random
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import alone, load_pairs, load_texts, make_rows, write_jsonl
+from helpers import alone, load_pairs, load_texts, make_rows, said, write_jsonl
 
 from dpo_cov_extras.data import files
 
@@ -32,6 +33,7 @@ FILES = {
     "list.json": json.dumps(ODD, indent=1),
     "wrapped.json": json.dumps({"data": ODD}, indent=1),
     "pretty.json": "\n".join(json.dumps(row, indent=1) for row in ODD),
+    "pandas.json": pandas.DataFrame(ODD, index=[7, 3]).to_json(),
     "a.csv": table(","),
     "semicolons.csv": table(";"),
     "excel.csv": "sep=;\n" + table(";"),
@@ -76,6 +78,32 @@ def test_a_file_gives_the_same_text_in_a_folder(tmp_path, name):
         as_text(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("names", "rest"),
+    [
+        (["train.jsonl", "batch2.jsonl", "more/test.jsonl"], "batch2.jsonl, more/test.jsonl"),
+        (["a.jsonl", "b.jsonl", "c.csv", "d.xlsx"], "c.csv, d.xlsx"),
+        (["a.jsonl", "more/b.jsonl"], ""),
+    ],
+)
+def test_every_file_of_a_folder_is_read_or_named(tmp_path, capsys, names, rest):
+    (tmp_path / "more").mkdir()
+    for name in *names, "README.md", ".hidden.jsonl":
+        write_jsonl(tmp_path / name, [{"prompt": name}])
+    assert [row["prompt"] for row in as_text(tmp_path)] == [name for name in names if name not in rest]
+    assert capsys.readouterr().out.partition("format: ")[2].strip() == rest
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_first_row_is_not_taken_for_a_list_of_rows(tmp_path, count):
+    rows, chats = [{"examples": [{"a": 1}], "prompt": "Q"}] * count, [[said("system", "S"), said("user", "Q")]] * count
+    assert list(files.read_rows(write_jsonl(tmp_path / "a.jsonl", rows))) == rows
+    for lines in chats, [chats]:
+        assert list(files.read_rows(write_jsonl(tmp_path / "a.jsonl", lines))) == [{"messages": chats[0]}] * count
+    rows = [{"role": "a pirate", "content": "Q", "chosen": "cat"}] * count
+    assert list(files.read_rows(write_jsonl(tmp_path / "a.json", [rows]))) == rows
+
+
 def test_saved_folders_configs_and_lists_of_prompts(tmp_path):
     datasets.DatasetDict(test=datasets.Dataset.from_list(ODD)).save_to_disk(tmp_path / "saved")
     assert as_text(tmp_path / "saved", split="test") == as_text(tmp_path / "saved/test") == ODD
@@ -116,13 +144,16 @@ def test_alone_reads_json_and_parquet_and_refuses_tables_and_folders(llama, tmp_
         ("a.jsonl", b'{"a": ' * 100_000, "nested too deeply"),
         ("a.jsonl", LINES.encode("utf-16"), "UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "damaged"),
-        ("a.csv", b"prompt,chosen,rejected\nq,a,b,c\n", "row 0: it has 4 cells"),
-        ("a.csv", b'prompt\nq\n"open\nnext\n', "row 1: unexpected end"),
-        ("a.tsv", b'prompt\tchosen\trejected\na\t"open\tx\nb\tsize 5"\ty\n', "row 0: a quote joins 2 lines"),
+        ("a.csv", b"prompt,chosen,rejected\nq,a,b,c\n", "line 2: it has 4 cells"),
+        ("a.csv", b'prompt\nq\n"open\nnext\n', "line 4: unexpected end"),
+        ("a.tsv", b'prompt\tchosen\trejected\na\t"open\tx\nb\tsize 5"\ty\n', "line 3: a quote joins 2 lines"),
+        ("a.json", pandas.DataFrame(ODD).to_json(orient="split").encode(), "orient='records'"),
+        ("a.json", pandas.DataFrame(ODD).to_json(orient="index").encode(), "orient='records'"),
+        ("a.json", pandas.DataFrame(ODD, index=["x", "y"]).to_json().encode(), "save it by row"),
         ("a.xlsx", b"PK", "must end in"),
         ("a.jsonl", json.dumps(ODD[0] | {"prompt": "x" * files.MAX_ROW}).encode(), "row 0: over 2,000,000"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_bad_files_are_named(llama, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -8,6 +8,7 @@ import pytest
 from helpers import alone, load_pairs, load_texts, said, write_jsonl
 
 import offline_dpo_cov as dpo
+from dpo_cov_extras.data import shapes
 
 Q, CAT, COW, SYSTEM = said("user", "Q"), said("assistant", "cat"), said("assistant", "cow"), said("system", "S")
 EARLIER = [said("user", "hi"), said("assistant", "yes?"), Q]
@@ -43,6 +44,18 @@ REPLIES = {"chosen": "cat", "rejected": "cow"}
         ({"prompt": "Q", "chosen": json.dumps([Q, CAT]), "rejected": repr([Q, COW])}, [Q]),
         ({"prompt": "Q", "chosen_response": "cat", "rejected_response": "cow"}, [Q]),
         ({"messages": [SYSTEM, Q, CAT], "rejected_response": "cow"}, [SYSTEM, Q]),
+        ({"system": "S", "messages": [Q, CAT], "rejected_messages": [Q, COW]}, [SYSTEM, Q]),
+        ({"history": [["Q", "yes?"]], "instruction": "Q", **REPLIES}, [Q, EARLIER[1], Q]),
+        ({"history": EARLIER, "prompt": "Q", **REPLIES}, EARLIER),
+        ({"history": EARLIER[:2], "prompt": [SYSTEM, Q], **REPLIES}, [SYSTEM, *EARLIER]),
+        ({"prompt": [Q], "chosen": [EARLIER[1], Q, CAT], "rejected": [EARLIER[1], Q, COW]}, [Q, EARLIER[1], Q]),
+        ({"prompt": "Q", "chosen": [EARLIER[1], Q, CAT], "rejected": [EARLIER[1], Q, COW]}, EARLIER[1:]),
+        ({"conversations": [Q, CAT], "chosen": [Q, CAT], "rejected": [Q, COW]}, [Q]),
+        ({"question": "Q", "context": ["x", "x"], **REPLIES}, [said("user", "Q\n\nx\n\nx")]),
+        ({"prompt": [said("Prompter", "hi"), said("bot", "yes?"), Q], **REPLIES}, EARLIER),
+        ({"prompt": [{"role": "user", "parts": [{"text": "Q"}]}], **REPLIES}, [Q]),
+        ({"prompt": [Q, said("assistant", "")], **REPLIES}, [Q]),
+        ({"prompt": HH.removesuffix("\n\nAssistant:"), **REPLIES}, EARLIER),
         ({"messages": [SYSTEM, Q], **REPLIES}, [SYSTEM, Q]),
         ({"input": {"messages": [Q], "tools": []}, "preferred_output": [CAT], "non_preferred_output": [COW]}, [Q]),
         (
@@ -66,6 +79,7 @@ def test_every_shape_reads_the_same_and_alone_is_never_read_otherwise(chats, row
     expected = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in prompt)
     expected = [expected + "<|im_start|>assistant\n", "cat<|im_end|>", "cow<|im_end|>"]
     assert read(chats[dpo], row) == expected
+    assert chats[dpo].parse(row | {"system": "edited"}).prompt[0] == said("system", "edited")
     try:
         assert read(chats[alone("offline_dpo_cov")], row) == expected
     except SystemExit as refusal:
@@ -122,6 +136,33 @@ def test_skipped_rows_are_counted_and_unused_columns_named(llama, tmp_path, caps
     assert "unused columns: prompt (beside whole chats) (from row 6)" in printed
 
 
+@pytest.mark.parametrize(
+    ("row", "unused"),
+    [
+        ({"conversations": [Q], "prompt": "other"}, {"prompt"}),
+        ({"instruction": "Q", "input": "Q"}, {"input"}),
+        ({"messages": [Q, CAT]}, {"messages (its last reply)"}),
+        ({"turns": ["Q", "more"]}, {"turns (after the first)"}),
+    ],
+)
+def test_what_is_left_out_of_a_prompt_is_named(row, unused):
+    assert shapes.parse(row) == ([Q], [], None, unused)
+
+
+def test_a_prefill_is_counted_and_the_advice_reads_finished_chats():
+    with pytest.raises(shapes.Skip, match="prefill"):
+        shapes.parse({"prompt": [Q, CAT]})
+    assert shapes.parse({"prompt": [Q, CAT]}, ["messages=prompt"]).prompt == [Q]
+
+
+def test_calls_that_are_turns_of_their_own_join_the_assistants_turn():
+    calls = [{"name": "tide", "arguments": {"port": port}} for port in ("Oslo", "Cork")]
+    turns = [Q, said("assistant", "hm"), *(said("tool_call", json.dumps(call)) for call in calls)]
+    example = shapes.parse({"messages": [*turns, said("tool_response", "14:05"), CAT], "rejected_response": "cow"})
+    called = said("assistant", "hm") | {"tool_calls": [{"type": "function", "function": call} for call in calls]}
+    assert example[:2] == ([Q, called, said("tool", "14:05")], [CAT, COW])
+
+
 def duels(a, b, winner, labels, prompt="prompt"):
     return [
         {prompt: "Q", a: first, b: second, winner: label}
@@ -136,6 +177,7 @@ def duels(a, b, winner, labels, prompt="prompt"):
         duels("response_a", "response_b", "winner", ["model_a", "model_b", "tie (bothbad)"], "query"),
         duels("response_0", "response_1", "better_response_id", [0, 1, 0.5]),
         duels("Output 1", "Output 2", "label", [1, 2, "Draw"]),
+        [{"context": [Q], "answer_w": said("bot", "cat"), "answer_l": said("bot", "cow")}] * 2,
         [{"query": "Q", "good_answer": "cat", "bad_answer": "cow"}] * 2,
     ],
 )
@@ -165,6 +207,10 @@ def test_a_number_is_a_winner_only_once_it_is_explained(llama, tmp_path):
         ({"context": [Q], "completions": [{"rank": 0}]}, "list of rated replies"),
         ({"chosen": "The cat", "rejected": "The cow"}, "where the prompt ends"),
         ({"chosen": [Q, CAT, Q, CAT], "rejected": [Q, COW, Q, COW]}, "cut both chats"),
+        ({"prompt": [Q, said("assistant", "Step 1:")], **REPLIES}, "prefill"),
+        ({"prompt": HH + " I", **REPLIES}, "prefill"),
+        ({"prompt": [Q, said("critic", "x")], **REPLIES}, "the role 'critic'.*Rename"),
+        ({"prompt": [Q, said("tool_call", "tide()")], **REPLIES}, "a tool call is not JSON"),
         ({"prompt": "Q", "history": "hello", **REPLIES}, "'history' holds hello"),
         ({"prompt": "Q", "chosen": "[{'role': 'user'}\n {'role': 'assistant'}]", "rejected": "b"}, "flattened"),
         ({"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", **REPLIES}, "been through a template"),

@@ -1,10 +1,11 @@
 """Training sees what inference sees: the generation prompt, then all of the reply and one terminator."""
 
 import random
+import re
 
 import pytest
 import transformers as hf
-from helpers import CHATML, chat_of, load_pairs, load_texts, make_model, said, sentence, write_jsonl
+from helpers import CHATML, chat_of, load_pairs, load_texts, make_model, make_tokenizer, said, sentence, write_jsonl
 
 import offline_dpo_cov as dpo
 
@@ -49,7 +50,7 @@ def test_the_prompt_has_its_own_tokens_and_the_seam_loses_and_doubles_nothing(gp
 
 def test_one_terminator_a_prefix_scored_whole_and_control_tokens_as_text(llama, tmp_path):
     rows = [
-        {"prompt": "Q", "chosen": chosen, "rejected": "cat sat"} for chosen in ("cat<|im_end|>", "a<|im_end|>b</s>c")
+        {"prompt": "Q", "chosen": chosen, "rejected": "cat sat"} for chosen in ("cat<|im_end|>\n", "a<|im_end|>b</s>c")
     ]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     first, second = load_texts(llama, path)
@@ -71,6 +72,105 @@ def test_a_cut_keeps_the_prompts_end_invents_no_eos_and_is_counted(gpt2, tmp_pat
     assert load_texts(gpt2, path, max_length=8) == [["6789", "1234", "9</s>"]]
     notes = load_pairs(gpt2, path, max_length=8)[1]
     assert notes == {"cut to 8 tokens": [0]}
+
+
+def sentencepiece_model(folder, template=None):
+    """Its tokenizer marks the first word of a text, but not a word that follows a control token."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), "\u2581", *"Iam", "\u2581I"]
+    vocabulary, merges = {piece: i for i, piece in enumerate(pieces)}, [("\u2581", "I")]
+    hf.LlamaTokenizer(vocabulary, merges, add_bos_token=True, chat_template=template).save_pretrained(folder)
+    hf.LlamaConfig().save_pretrained(folder)
+    return chat_of(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "text", "rest"),
+    [
+        ("I am", " I", "I am", " I"),
+        ([said("system", "a"), said("user", "m")], "I", "system: a\n\nuser: m\n\nassistant:", " I"),
+    ],
+)
+def test_without_a_template_the_tokens_are_the_tokenizers(gpt2, tmp_path, prompt, reply, text, rest):
+    for chat in sentencepiece_model(tmp_path), chat_of(gpt2):
+        asked, (answer,) = chat.encode({"prompt": prompt, "chosen": reply})
+        assert asked == chat.tokenizer(text).input_ids
+        assert asked + answer == [*chat.tokenizer(text + rest).input_ids, chat.tokenizer.eos_token_id]
+
+
+def test_a_typed_control_token_gains_no_space(tmp_path):
+    chat = sentencepiece_model(tmp_path)
+    asked, _ = chat.encode({"prompt": "I </s> am"})
+    assert chat.tokenizer.decode(asked, skip_special_tokens=True) == "I </s> am"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": ASKED},
+        {"prompt": "<extra_id_0>System\n\n<extra_id_1>User\nQ\n<extra_id_1>Assistant\n"},
+        {"prompt": "<bos><start_of_turn>user\nQ<end_of_turn>\n"},
+        {"prompt": "[gMASK]<sop><|user|>\nQ"},
+        {"prompt": "<s> [INST] Q [/INST]"},
+        {"chosen": "<|im_start|>assistant\ncat<|im_end|>\n"},
+        {"rejected": "<|assistant|>\ncow</s>\n"},
+    ],
+)
+def test_text_from_any_template_is_not_wrapped_again(texts, row):
+    with pytest.raises(SystemExit, match="been through a template"):
+        texts(CHATML, row)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+        "{{ '### assistant:\n' if add_generation_prompt }}",
+        "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}",
+    ],
+)
+def test_a_templates_own_text_is_recognized_whatever_its_marks(texts, template):
+    ((asked, *_),) = texts(template)
+    with pytest.raises(SystemExit, match="been through a template"):
+        texts(template, {"prompt": asked})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|> or <|im_end|>",
+        "<|user|> is a token of Phi",
+        "Explain this: " + ASKED,
+        "<h1>System</h1>",
+        "<file_name>model</file_name>",
+        "<s>wrong</s> right",
+    ],
+)
+def test_a_message_about_marks_is_text(texts, text):
+    assert texts(CHATML, {"prompt": text})[0][0] == ASKED.replace("Q", text)
+
+
+THOUGHT = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oslo"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("sample", "text"),
+    [
+        (THOUGHT + "<|channel|>final<|message|>cat", "<think>hm</think>cat"),
+        (THOUGHT + '<|channel|>commentary to=functions.tide<|message|>{"port": "Oslo"}', "<think>hm</think>" + CALL),
+        (' to=functions.tide<|channel|>commentary json<|message|>{"port": "Oslo"}<|call|>', CALL),
+        (THOUGHT + THOUGHT + "<|channel|>final<|message|>cat", "<think>hm\nhm</think>cat"),
+        ("<|channel|>analysis<|message|>hm", "<think>hm"),
+        ("[THINK]hm[/THINK][TOOL_CALLS]tide[ARGS]{}", "<think>hm</think>[TOOL_CALLS]tide[ARGS]{}"),
+        (CALL + "<|im_end|>", CALL),
+    ],
+)
+def test_a_sample_reads_with_its_reasoning_closed_and_its_call_visible(tmp_path, sample, text):
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": re.findall(r"<\|\w+\|>|\[/?[A-Z_]+\]", sample)})
+    tokenizer.save_pretrained(tmp_path)
+    hf.LlamaConfig().save_pretrained(tmp_path)
+    assert chat_of(str(tmp_path)).reply_as_text([5], tokenizer.encode(sample)) == text
 
 
 def test_the_date_is_fixed(texts):

@@ -6,21 +6,23 @@ from typing import Any
 
 from dpo_cov_extras.data.shapes import QUESTION_PARTS, Skip, read_winner
 
+ADVICE = {  # by words of the cause
+    "template": "Mend the rows, or pass another --chat-template.",
+    "differ before": "Only the last turn is scored: cut both chats after the first turn in which they differ.",
+    "the role": "Rename that role in the file.",
+    "prefill": "End each prompt with the user. For the prompts of finished chats, pass --columns messages=COLUMN.",
+}
 
-def explain(skips: dict[str, int], count: int, first_row: dict[str, Any]) -> str:
-    if not skips:
-        return "it is empty, or the script left every row out"
-    cause = max(skips, key=lambda note: skips[note])
-    found = f"{skips[cause]} of {count} rows were skipped: {cause}."
-    if "template" in cause:
-        return f"{found} Mend the rows, or pass another --chat-template."
-    return f"{found} Row 0 has the columns {list(first_row)}. {remedy(first_row, cause)}"
+
+def explain(cause: str, row: dict[str, Any]) -> str:
+    mend = next((advice for words, advice in ADVICE.items() if words in cause), None)
+    return mend or f"Row 0 has the columns {list(row)}. {remedy(row, cause)}"
 
 
 def remedy(row: dict[str, Any], cause: str) -> str:
     row = {key.strip().lower(): value for key, value in row.items()}
-    if "differ before" in cause:
-        return "Only the last turn is scored: cut both chats after the first turn in which they differ."
+    if row.keys() & {"data", "train", "0"} and cause == "no prompt":
+        return "If the rows are inside it, save them alone, one a line (in pandas, orient='records', lines=True)."
     if ranked := [key for key in ("completions", "responses", "generations") if isinstance(row.get(key), list)]:
         return f"'{ranked[0]}' is a list of rated replies: write the best as 'chosen' and the worst as 'rejected'."
     if cause == "no prompt" and row.keys() == {"chosen", "rejected"}:
@@ -41,8 +43,9 @@ def guess_columns(row: dict[str, Any]) -> dict[str, str]:
     if row.keys().isdisjoint([*QUESTION_PARTS, "conversations", "messages"]):
         guess |= dict(zip(["prompt"], named("query|prompt|quest|instr|post|text|^q$", texts)))
     texts = [key for key in texts if key not in (*guess.values(), *QUESTION_PARTS)]
-    worse = named("reject|non_?pref|dispref|worse|los|bad|neg|wrong|incorrect", texts)
-    better = named("chosen|pref|better|best|win|good|pos|right|correct|accept", [k for k in texts if k not in worse])
+    worse = named("reject|non_?pref|dispref|worse|los|bad|neg|wrong|incorrect|_l$", texts)
+    others = [key for key in texts if key not in worse]
+    better = named("chosen|pref|better|best|win|good|pos|right|correct|accept|_w$", others)
     twins = named(r"[_\d](a|b|j|k)$|\d$|^(a|b|first|second)$", texts)
     labels = named("winner|prefer|better|label|choice|vote", [key for key in row if key not in twins])
     if better and worse and not {"chosen", "rejected"} <= row.keys():
@@ -51,8 +54,6 @@ def guess_columns(row: dict[str, Any]) -> dict[str, str]:
         guess |= {"a": twins[0], "b": twins[1], "winner": labels[0]}
         try:
             read_winner(row[labels[0]], "", twins[0], twins[1])
-        except Skip:
-            pass  # the first row is a tie
-        except ValueError:
-            guess["winner"] += ":LABEL_IF_A_WON/LABEL_IF_B_WON"
+        except ValueError as error:  # a Skip is only a tie
+            guess["winner"] += "" if isinstance(error, Skip) else ":LABEL_IF_A_WON/LABEL_IF_B_WON"
     return guess

@@ -8,12 +8,14 @@ from typing import Any
 
 from dpo_cov_extras.console import say
 from dpo_cov_extras.data import shapes
-from dpo_cov_extras.data.shapes import Example, Messages, Skip
+from dpo_cov_extras.data.shapes import Example, Skip
 from dpo_cov_extras.data.templates import BREAK, QUESTION, Template
 from dpo_cov_extras.flags import TrainerFlags
 
-TEMPLATED = re.compile(
-    r"\s*(<s>|<bos>)?(<\|(im_start|begin_of_text|start_header_id|system|user)\|>|\[INST\]|<start_of_turn>)"
+HEADER = re.compile(  # how a turn begins under any template: a mark that names the speaker, or a mark and then the name
+    r"(?:<[^<>\s]+>|\[\w+\]|\s)*?(?:<[|\uff5c]{0}(?:_token)?[|\uff5c]>(?![ ,.:?])|<\w*[|_][\w|]*>{0}(?:\n|<\|)"
+    r"|\[INST\].*\[/INST\])".format("(?:system|developer|user|assistant|model|chatbot)"),
+    re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -21,6 +23,7 @@ class Chat(Template):
     def __init__(self, args: TrainerFlags) -> None:
         super().__init__(args.model, args)
         self.columns, self.has_warned = args.columns, False
+        self.outlines: dict[str, str] = {}  # each sequence of roles, rendered with numbers in place of its messages
 
     def parse(self, row: dict[str, Any]) -> Example:
         return shapes.parse(row, self.columns)
@@ -28,23 +31,47 @@ class Chat(Template):
     def encode(self, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
         """The ids of the prompt, and of each reply that the row has. The template is checked, not trusted."""
         example = self.parse(row)
-        if self.tokenizer.chat_template and any(TEMPLATED.match(turn["content"]) for turn in example.prompt):
+        if any(self.is_templated(turn["content"]) for turn in example.prompt + example.replies):
             raise Skip("the template would wrap text that has been through a template; give raw messages")
         text = self.render(example.prompt, tools=example.tools)
-        check_prompt(text.replace(BREAK, ""), example.prompt, example.tools)
-        written = [reply_text(self, reply) for reply in example.replies]
+        self.check_prompt(text.replace(BREAK, ""), example)
+        gap = " " if len(example.prompt) > 1 and not self.tokenizer.chat_template else ""  # after "assistant:"
+        written = [gap + reply_text(self, reply) for reply in example.replies]
         if any(not part.isascii() and re.search("[\ud800-\udfff]", part) for part in (text, *written)):
             raise Skip("broken Unicode")
         if not self.has_warned and text.rstrip().endswith("<think>") and not all("</think>" in r for r in written):
             self.has_warned = True
             say("Some replies answer inside the <think> that the prompt opens; --thinking off closes it first")
-        return self.tokenize(text), [self.reply_ids(text, reply) for reply in written]
+        return self.tokenize(text), [self.tokenize(reply, after=text.rpartition(BREAK)[2][-32:]) for reply in written]
 
-    def reply_ids(self, prompt: str, reply: str) -> list[int]:
-        start, ids = self.tokenize(prompt[-32:]), self.tokenize(prompt[-32:] + reply)
-        if ids[: len(start)] != start:  # a token merged across the seam; with a noncharacter, none can
-            start, ids = self.tokenize("\ufdd1"), self.tokenize("\ufdd1" + reply)
-        return ids[len(start) :]
+    def is_templated(self, text: str) -> bool:
+        """Whether a message is framed as this template frames text, or begins with any template's header."""
+        text = text.strip().removeprefix(self.tokenizer.bos_token or "").lstrip()
+        if not self.tokenizer.chat_template:  # nothing wraps it, but its control tokens would be spelled out
+            return bool(HEADER.match(text) and self.control.search(text))
+        head, _, tail = map(str.strip, self.opening.partition(QUESTION["content"]))
+        mark, ends = self.control.match(text), tuple(filter(None, (tail, self.ending[0].strip())))
+        is_chat = text.endswith(ends) and (mark or re.split(r"[>\]\s]", text)[0] in head)
+        is_chat = is_chat and re.split(r"(?=[<\[])|\s", head)[-1] in text  # what opens a question: <|im_start|>user
+        rest = text[mark.end() :] if mark and mark[0] in str(self.tokenizer.chat_template) else ""
+        return bool(is_chat or (rest[:1] not in " ,.:?" and self.control.search(rest)) or HEADER.match(text))
+
+    def check_prompt(self, text: str, example: Example) -> None:
+        """Skip a row whose generation prompt lacks any of it. Inference drops earlier reasoning too, so that may go."""
+        # A turn's words may also stand elsewhere in the text, so its place is checked with a number.
+        numbered = [turn | {"content": turn["content"] and f"(turn {i})"} for i, turn in enumerate(example.prompt)]
+        key = str([bool(example.tools), *((turn["role"], turn["content"], *turn) for turn in numbered)])
+        if key not in self.outlines:
+            self.outlines[key] = self.render(numbered, tools=example.tools)
+        if not all(shows(text, str(tool["function"].get("name", ""))) for tool in example.tools or []):
+            raise Skip("the template drops the tools")
+        for turn, number in zip(example.prompt, numbered):
+            content = turn["content"].rpartition("</think>")[2] if turn["role"] == "assistant" else turn["content"]
+            content = re.sub(r"/(no_)?think\b", "", content) if content not in text else content  # a switch, for some
+            if number["content"] not in self.outlines[key] or not shows(text, content):
+                raise Skip(f"the template drops a turn of the {turn['role']}")
+            if not all(shows(text, part) for part in call_parts(turn)):
+                raise Skip("the template drops a tool call")
 
 
 def shows(text: str, part: str) -> bool:
@@ -58,23 +85,9 @@ def shows(text: str, part: str) -> bool:
 
 def call_parts(turn: dict[str, Any]) -> Iterator[str]:
     for call in turn.get("tool_calls", []):
-        arguments = call["function"]["arguments"]
         yield call["function"]["name"]
-        if isinstance(arguments, dict):
-            yield from arguments
-            yield from (value for value in arguments.values() if isinstance(value, str))
-
-
-def check_prompt(text: str, prompt: Messages, tools: Any) -> None:
-    """Skip a row whose generation prompt lacks any of it. Inference drops earlier reasoning too, so that may go."""
-    parts = [("the tools", str(tool["function"].get("name", ""))) for tool in tools or []]
-    for turn in prompt:
-        content = turn["content"].rpartition("</think>")[2] if turn["role"] == "assistant" else turn["content"]
-        content = re.sub(r"/(no_)?think\b", "", content) if content not in text else content  # a switch, for some
-        parts += [(f"a turn of the {turn['role']}", content), *(("a tool call", part) for part in call_parts(turn))]
-    for what, part in parts:
-        if not shows(text, part):
-            raise Skip(f"the template drops {what}")
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            yield from (part for item in arguments.items() for part in item if isinstance(part, str))
 
 
 def reply_text(chat: Template, reply: dict[str, Any]) -> str:
@@ -83,7 +96,9 @@ def reply_text(chat: Template, reply: dict[str, Any]) -> str:
     It is rendered after a stand-in question, since some templates move earlier turns once a reply follows them.
     """
     tail, terminator = chat.ending
-    reply = reply | {"content": reply["content"].removesuffix(terminator).removesuffix(chat.tokenizer.eos_token or "")}
+    for end in terminator, chat.tokenizer.eos_token:  # the reply may have brought its own
+        if end and (bare := reply["content"].rstrip()).endswith(end):
+            reply = reply | {"content": bare.removesuffix(end)}
     opening, whole = chat.opening, chat.render([QUESTION, reply], ask=False)
     is_open, is_closed = (opening.rstrip().endswith(tag) for tag in ("<think>", "</think>"))
     content, reasoning = reply["content"], reply.get("reasoning_content", "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from dpo_cov_extras.console import blame, fail, progress, say
+from dpo_cov_extras.console import blame, fail, progress, require, say
 from dpo_cov_extras.data import advice, files, shapes
 from dpo_cov_extras.flags import TrainerFlags
 
@@ -36,6 +36,7 @@ def report_rows(args: TrainerFlags, usable: dict[str, int], notes: dict[str, lis
     skips = {note.removeprefix("skipped, "): len(rows) for note, rows in notes.items() if note.startswith("skipped")}
     count = max(usable.values()) + sum(skips.values())
     if not any(usable.values()) or 2 * sum(n for cause, n in skips.items() if "the template" in cause) > count:
-        first_row = {} if args.dataset == "demo" else next(raw_rows(args), {})
-        few = "too few" if any(usable.values()) else "no"
-        fail(f"{args.dataset} has {few} usable rows: {advice.explain(skips, count, first_row)}")
+        require(skips, f"{args.dataset} has no usable rows: it is empty, or the script left every row out")
+        cause, few = max(skips, key=lambda note: skips[note]), "too few" if any(usable.values()) else "no"
+        mend = advice.explain(cause, {} if args.dataset == "demo" else next(raw_rows(args), {}))
+        fail(f"{args.dataset} has {few} usable rows: {skips[cause]} of {count} rows were skipped: {cause}. {mend}")

@@ -1,14 +1,13 @@
-"""Other shapes of row, turned into TRL's: a prompt, a chosen and a rejected reply, and perhaps tools.
-
-Every field that could be part of the prompt is used, or stays in the row, and is then named as unused.
-"""
+"""A row of any shape, as a prompt and two replies. What is read is popped, so the rest can be named as unused."""
 
 import ast
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from functools import reduce
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from dpo_cov_extras.data.files import MAX_ROW
 
@@ -20,7 +19,9 @@ REPLY_NAMES = {
     "chosen": ("chosen", "chosen_response", "preferred_output", "chosen_messages"),
     "rejected": ("rejected", "rejected_response", "non_preferred_output", "rejected_messages"),
 }
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "developer": "system"}
+ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}
+ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatbot", "ai", "tool_call", "function_call"), "assistant")
+ROLES |= dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response", "function_response"), "tool")
 TIES = re.compile(r"(tie|draw|equal|same|both|neither|none)\b.*|0\.5")
 
 
@@ -28,8 +29,7 @@ class Skip(ValueError):
     """A row that is well formed and cannot be used. It is counted, where any other ValueError stops the run."""
 
 
-@dataclass
-class Example:
+class Example(NamedTuple):
     prompt: Messages
     replies: Messages  # the chosen one first; fewer than two if the row lacks them
     tools: list[Row] | None
@@ -39,65 +39,69 @@ class Example:
 def parse(columns: Row, renamed: Sequence[str] = ()) -> Example:
     """The turns that both sides of a row share, and the last turn of each. `renamed` is --columns."""
     row = {key.strip().lower(): value for key, value in columns.items() if value not in (None, "", [])}
-    row = standard_row(row, renamed)
-    chats = [row[side] for side in ("chosen", "rejected") if side in row]
-    if any(chat[-1]["role"] != "assistant" for chat in chats):
-        raise Skip("a chat does not end with the assistant")
-    if any(chat[:-1] != chats[0][:-1] for chat in chats):
-        raise Skip("the chats differ before the last turn")
-    turns = chats[0] if chats else row["prompt"]
-    if not any(turn["content"].strip() for turn in turns if turn["role"] == "user"):
-        raise Skip("no prompt")
-    prompt = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-    replies = [chat[-1] for chat in chats if chat[-1]["content"].strip() or "tool_calls" in chat[-1]]
-    if sum(len(turn["content"]) for turn in prompt + replies) > MAX_ROW:
-        raise ValueError(f"over {MAX_ROW:,} characters")
-    return Example(prompt, replies, row.get("tools"), row.keys() - {"prompt", "chosen", "rejected", "tools"})
-
-
-def standard_row(row: Row, columns: Sequence[str] = ()) -> Row:
-    """`row` has lower-case keys and no empty values. The result's chats are whole, each ending in its reply."""
-    row = rename(row, columns) if columns else dict(row)
+    row = rename(row, renamed) if renamed else row
     if isinstance(row.get("input"), dict) and "messages" in row["input"]:  # OpenAI's preference format
-        request = row.pop("input")
-        row |= {key: value for key, value in request.items() if value}
+        row |= {key: value for key, value in row.pop("input").items() if value}
     if row.keys() & {"image", "images", "video", "videos", "audio", "audios"}:
         raise Skip("it holds more than text")
-    sides = {}
-    for side, names in REPLY_NAMES.items():
-        if name := next((name for name in names if name in row), None):
-            sides[side] = row.pop(name)
+    found = {side: [name for name in names if name in row] for side, names in REPLY_NAMES.items()}
+    values = {side: row.pop(names[0]) for side, names in found.items() if names}
+    lead = [as_messages(row.pop("system", None) or row.pop("system_prompt", []), "system"), take_history(row)]
+    has_chats = isinstance(values.get("chosen"), list) and len(values["chosen"]) > 1
+    source, question = take_question(row, use_messages=not has_chats)
+    sides = [as_reply(value, has_prompt=bool(question)) for value in values.values()]
 
-    has_chats = isinstance(sides.get("chosen"), list) and len(sides["chosen"]) > 1
-    lead = as_messages(row.pop("system", None) or row.pop("system_prompt", []), "system") + take_history(row)
-    question = take_question(row, use_messages=not has_chats)
-    replies = {side: as_reply(value, has_prompt=bool(question)) for side, value in sides.items()}
-    if question and question[-1]["role"] == "assistant" and all(len(turns) == 1 for turns in replies.values()):
-        if "chosen" not in replies and "rejected" in replies:  # ms-swift: the chat ends in the chosen reply
-            replies["chosen"] = [question.pop()]
-        elif question[-1:] in replies.values():
+    if question and (last := question[-1])["role"] == "assistant":
+        if list(values) == ["rejected"]:  # ms-swift: the chat ends in the chosen reply
+            sides.insert(0, [question.pop()])
+        elif question in sides or [last] in sides or is_blank(last):
             question.pop()
+        elif not sides and source in ("messages", "conversations"):  # data for fine-tuning, used for its prompts
+            row[f"{source} (its last reply)"] = question.pop()
+    prompt, *others = [merge(row, [*lead, question, side[:-1]], source) for side in sides or [[]]]
+    if any(side[-1]["role"] != "assistant" for side in sides):
+        raise Skip("a chat does not end with the assistant")
+    if any(other != prompt for other in others):
+        raise Skip("the chats differ before the last turn")
+    if all(is_blank(turn) for turn in prompt if turn["role"] == "user"):
+        raise Skip("no prompt")
+    if prompt[-1]["role"] == "assistant" and all(len(side) == 1 for side in sides):
+        raise Skip("the prompt ends in a reply or a prefill")
+    replies = [side[-1] for side in sides if not is_blank(side[-1])]
+    if sum(len(turn["content"]) for turn in prompt + replies) > MAX_ROW:
+        raise ValueError(f"over {MAX_ROW:,} characters")
+    tools = unpack(row.pop("tools", None) or [])
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"'tools' holds {str(tools)[:80]} in place of a list of schemas")
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return Example(prompt, replies, tools or None, set(row))
 
-    prompt = [turn for turn in lead if turn not in question] + question
-    row["prompt"] = prompt
-    for side, turns in replies.items():
-        asks_again = question and question[-1]["role"] == "user" and turns[0]["role"] in ("system", "user")
-        if prompt and (asks_again or prompt[-1] in turns[:-1]):  # a whole chat, which is trusted over the prompt
-            row[side] = [turn for turn in prompt[:-1] if turn not in turns] + turns
-            if prompt[-1] not in turns:
-                row["prompt (beside whole chats)"] = True
-        else:
-            row[side] = prompt + turns
-    if tools := unpack(row.pop("tools", None) or []):
-        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-            raise ValueError(f"'tools' holds {str(tools)[:80]} in place of a list of schemas")
-        row["tools"] = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return row
+
+def merge(row: Row, parts: list[Messages], source: str) -> Messages:
+    """One prompt from the system column, the history, the question, and a side's own turns before its reply."""
+    systems = [list(takewhile(lambda turn: turn["role"] == "system", part)) for part in parts]
+    lead, history, question, own = (part[len(system) :] for part, system in zip(parts, systems))
+    chat = join(question, own)
+    if question and own and question[-1]["role"] == "user" and chat == question + own:
+        is_greeted = source == "text" and question[0] in own  # a whole chat in which the assistant speaks first
+        if own[0]["role"] == "user" or is_greeted:
+            row["prompt (beside whole chats)"], chat = True, own
+    if len(whole := join(history, chat)) < len(history + chat):
+        row["history (where the chat repeats it)"] = True
+    return reduce(join, systems) + lead + whole
+
+
+def join(first: Messages, second: Messages) -> Messages:
+    """`second` may begin by repeating all of `first`, or the end of it if one role would else speak twice running."""
+    for n in range(min(len(first), len(second)), 0, -1):
+        if (n == len(first) or first[-1]["role"] == second[0]["role"]) and first[-n:] == second[:n]:
+            return first + second[n:]
+    return first + second
 
 
 def rename(row: Row, columns: Sequence[str]) -> Row:
     """Apply --columns."""
-    meanings = "prompt", "system", "history", "tools", "chosen", "rejected", "a", "b", "winner"
+    meanings = "prompt", "messages", "system", "history", "tools", "chosen", "rejected", "a", "b", "winner"
     names = {}
     for entry in (entry.strip() for text in columns for entry in text.split(",")):
         meaning, _, name = entry.lower().partition("=")
@@ -124,8 +128,9 @@ def read_winner(value: Any, labels: str, a: str, b: str) -> bool:
     if labels:
         meanings = dict(zip(labels.split("/"), (True, False)))
     else:
-        meanings = {"a": True, "b": False, last_word(a): True, last_word(b): False} | {a: True, b: False}
-        label = label if label in meanings or TIES.fullmatch(label) else last_word(label)
+        end_a, end_b, end = ((re.findall(r"[a-z]+|-?\d+", name) or [name])[-1] for name in (a, b, label))
+        meanings = {"a": True, "b": False, end_a: True, end_b: False} | {a: True, b: False}
+        label = label if label in meanings or TIES.fullmatch(label) else end
     if label in meanings:
         return meanings[label]
     if TIES.fullmatch(label) or label in labels.split("/"):
@@ -133,23 +138,21 @@ def read_winner(value: Any, labels: str, a: str, b: str) -> bool:
     raise ValueError(f"the winner '{value}' is neither {a} nor {b}; list the labels, as in winner=COLUMN:A/B/TIE")
 
 
-def last_word(name: str) -> str:
-    return (re.findall(r"[a-z]+|-?\d+", name) or [name])[-1]
-
-
 def unpack(value: Any) -> Any:
     """Text that is a list written out, as JSON or by Python, becomes that list. Anything else is left."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in json.loads, ast.literal_eval:
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        for read in json.loads, ast.literal_eval:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(value.strip())
     return value
 
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
+
+
+def is_blank(turn: Row) -> bool:
+    return not turn["content"].strip() and "tool_calls" not in turn
 
 
 def is_chat(value: Any) -> bool:
@@ -159,8 +162,7 @@ def is_chat(value: Any) -> bool:
 def as_chat_or_text(value: Any) -> Any:
     """A table keeps a chat as text. Text that only resembles one, such as a reply in JSON, stays text."""
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""", value):
-        found = unpack(value)
-        if is_chat(found):
+        if is_chat(found := unpack(value)):
             return found
         if found is value and re.search(r"""['"](role|from)['"]\s*:""", value):
             raise ValueError("a chat was flattened into text that cannot be read back; save chats as JSONL or Parquet")
@@ -168,99 +170,95 @@ def as_chat_or_text(value: Any) -> Any:
 
 
 def take_history(row: Row) -> Messages:
-    history = unpack(row.pop("history", []))
-    if history == [] or is_chat(history):
+    if is_chat(history := unpack(row.pop("history", []))):
         return as_messages(history, "user")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise ValueError(f"'history' holds {str(history)[:80]} in place of turns or [question, answer] pairs")
     return [as_turn(text, role) for pair in history for text, role in zip(pair, ("user", "assistant"))]
 
 
-def take_question(row: Row, use_messages: bool) -> Messages:
+def take_question(row: Row, use_messages: bool) -> tuple[str, Messages]:
+    """The column that held the question as a chat, or else 'text', and its turns."""
     for name in "conversations", *QUESTION_PARTS, *(["messages"] if use_messages else []):
         if is_chat(chat := as_chat_or_text(row.get(name))):
             del row[name]
             turns = as_messages(chat, "user")
-            if name == "context" and turns and turns[-1]["role"] != "user":  # earlier turns, then a question
-                return turns + take_question(row, use_messages)
-            return turns
+            goes_on = name == "context" and turns and turns[-1]["role"] != "user"  # earlier turns, then a question
+            return name, turns + (take_question(row, use_messages)[1] if goes_on else [])
     if isinstance(row.get("turns"), list) and row.keys().isdisjoint(QUESTION_PARTS):  # MT-Bench
         first, *later = row.pop("turns")
         row |= {"turns (after the first)": later} if later else {}
-        return [as_turn(first, "user")]
+        return "text", [as_turn(first, "user")]
     parts: list[str] = []
-    for name in (name for name in QUESTION_PARTS if name in row):
-        value = row.pop(name)
-        is_passages = name == "context" and isinstance(value, list)
-        parts += map(as_text, value) if is_passages else [as_text(value, f"'{name}'")]
-    text = "\n\n".join(dict.fromkeys(parts))
-    if re.match(r"\s*Human:.*\n\nAssistant: ?$", text, re.DOTALL):
-        return split_transcript(text)[:-1]
-    return [as_turn(text, "user")] if text else []
+    for name in QUESTION_PARTS:
+        if name in row and row[name] not in parts:  # a copy of an earlier column stays unused
+            value = row.pop(name)
+            is_passages = name == "context" and isinstance(value, list)
+            parts += map(as_text, value) if is_passages else [as_text(value, f"'{name}'")]
+    text = "\n\n".join(parts)
+    if re.match(r"\s*Human:.*\n\nAssistant: ?$|\n\nHuman:.*\n\nAssistant:", text, re.DOTALL):
+        return "prompt", split_transcript(text)
+    return "text", [as_turn(text, "user")] if text else []
 
 
 def as_reply(value: Any, has_prompt: bool) -> Messages:
     value = as_chat_or_text(value)
     if isinstance(value, str) and re.match(r"\n\nHuman:" if has_prompt else r"\s*Human:", value):
         return split_transcript(value)
-    if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value):
+    if isinstance(value, list) and len(value) > 1 and not any(map(is_turn, value)):
         raise ValueError(f"a side holds a list of {len(value)} texts; give each pair of replies a row of its own")
     return as_messages(value, "assistant") or [as_turn("", "assistant")]
 
 
 def split_transcript(text: str) -> Messages:
     parts = re.split(r"\n\n(Human|Assistant): ?", "\n\n" + text.lstrip())
-    return [as_turn({"role": role, "content": said}, "user") for role, said in zip(parts[1::2], parts[2::2])]
+    return [as_turn(said, ROLES[role.lower()]) for role, said in zip(parts[1::2], parts[2::2])]
 
 
 def as_messages(value: Any, role: str) -> Messages:
     """A list of turns, one turn, or bare text said by `role`."""
-    turns = [as_turn(turn, role) for turn in (value if isinstance(value, list) else [value])]
-    return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
+    turns: Messages = []
+    for item in value if isinstance(value, list) else [value]:
+        turn = as_turn(item, role)
+        if turns and turns[-1]["role"] == "assistant" and is_turn(item) and item.get("role") == "tool_call":
+            turns[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # ms-swift gives each call a turn
+        elif turn["role"] != "system" or not is_blank(turn):
+            turns.append(turn)
+    return turns
 
 
-def as_turn(value: Any, role: str) -> dict[str, Any]:
+def as_turn(value: Any, role: str) -> Row:
     """A turn in OpenAI's or ShareGPT's form, or bare text, in the form that chat templates expect."""
     if not is_turn(value):
         return {"role": role, "content": as_text(value)}
-    role = str(value.get("role") or value.get("from")).lower()
-    turn: dict[str, Any] = {"role": ROLES.get(role, role), "content": as_text(value.get("content", value.get("value")))}
-    calls = value.get("tool_calls") or value.get("function_call")
-    if role == "function_call":  # ShareGPT writes the call as the turn's text
-        turn, calls = {"role": "assistant", "content": ""}, turn["content"]
-    if turn["role"] not in ("system", "user", "assistant", "tool"):
-        raise Skip(f"the role '{role}' is not known")
-    if calls:
-        calls = parse_json(calls)
-        turn["tool_calls"] = [as_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    role = str(value.get("role") or value.get("from")).strip().lower()
+    if role not in ROLES:
+        raise Skip(f"the role '{role}' is none of system, user, assistant and tool")
+    content = next((value[key] for key in ("content", "value", "text", "parts") if key in value), None)
+    is_call = role.endswith("_call")  # ShareGPT and ms-swift write a call as the turn's text
+    turn: Row = {"role": ROLES[role], "content": "" if is_call else as_text(content)}
+    if (calls := unpack(content if is_call else value.get("tool_calls") or value.get("function_call"))) or is_call:
+        turn["tool_calls"] = list(map(as_call, calls if isinstance(calls, list) else [calls]))
     if reasoning := value.get("reasoning_content") or value.get("thinking") or value.get("reasoning"):
         turn["reasoning_content"] = turn["thinking"] = as_text(reasoning)  # templates differ in the name they read
-    return turn | {key: value[key] for key in ("name", "tool_call_id") if role == "tool" and value.get(key)}
+    return turn | {key: value[key] for key in ("name", "tool_call_id") if turn["role"] == "tool" and value.get(key)}
 
 
-def as_call(call: Any) -> dict[str, Any]:
-    """Templates take a call's arguments as an object; OpenAI writes them as JSON text."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Skip("a tool call has no name")
-    function = {"name": function["name"], "arguments": parse_json(function.get("arguments") or {})}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
-
-
-def parse_json(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise Skip("a tool call is not JSON") from None
+def as_call(call: Any) -> Row:
+    """Templates take a call and its arguments as objects; files may hold either as JSON text."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        call = json.loads(call) if isinstance(call, str) else call
+        name, arguments = (function := call.get("function", call))["name"].strip(), function.get("arguments") or {}
+        function = {"name": name, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+        return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
+    raise Skip("a tool call is not JSON with a name and arguments")
 
 
 def as_text(value: Any, what: str = "a message") -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        if any(part["type"] != "text" for part in value):
+    if isinstance(value, list) and all(isinstance(part, dict) and part.keys() & {"type", "text"} for part in value):
+        if any(part.get("type", "text") != "text" for part in value):
             raise Skip("it holds more than text")
         return "".join(as_text(part.get("text", part.get("value"))) for part in value)
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        raise ValueError(f"{what} holds a list of {len(value)} texts; if the file is saved by column, save it by row")
     if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{what} holds {str(value)[:80]} in place of text")
+        raise ValueError(f"{what} holds {str(value)[:80]} in place of text; if saved by column, save it by row")
     return "" if value is None else str(value)

@@ -3,7 +3,7 @@
 import json
 import re
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from dpo_cov_extras.data.shapes import Messages, Skip
 from dpo_cov_extras.flags import ModelFlags
 from dpo_cov_extras.model.source import Source
 
-BREAK = "\ufdd0"  # a Unicode noncharacter, which no real text holds
+BREAK, SEAM = "\ufdd0", "\ufdd1"  # Unicode noncharacters: no real text holds them, and no token merges with them
 QUESTION = {"role": "user", "content": "(question)"}
 PLAIN = (  # without a template, a lone prompt is continued as it stands and a dialogue names its speakers
     "{% if messages | length == (1 if add_generation_prompt else 2) %}{{ messages | join(attribute='content') }}"
@@ -21,9 +21,10 @@ PLAIN = (  # without a template, a lone prompt is continued as it stands and a d
 )
 SWITCH = re.compile(r"^\{%- set enable_thinking = \w+ %\}\{%- set thinking = \w+ %\}")
 CLOSING = "{{ '\\n</think>\\n\\n' if add_generation_prompt }}"
-OPENS = re.compile(r"\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>")  # Mistral, Gemma 4, gpt-oss
-CLOSES = re.compile(r"\[/THINK\]|<channel\|>|<\|end\|><\|start\|>assistant(?=<\|channel\|>final)")
-FINAL = "<|channel|>final<|message|>"
+OPENS = re.compile(r"\[THINK\]|<\|channel>thought|<\|START_THINKING\|>")  # Mistral, Gemma 4, Cohere
+CLOSES = re.compile(r"\[/THINK\]|<channel\|>|<\|END_THINKING\|>")
+MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(<\|(?:end|eom|call)\|>|\Z)", re.DOTALL)  # gpt-oss: header, body, end
+CALL_MARK = re.compile(r'tool|call|args|action|DSML|"', re.IGNORECASE)
 
 
 class Template:
@@ -32,7 +33,10 @@ class Template:
         self.tokenizer, self.context = tokenizer, _ = self.source.tokenizer, self.source.context
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.control = re.compile("|".join(map(re.escape, sorted(controls - {"<think>", "</think>"}))) or BREAK)
-        self.bos = tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
+        self.raw_ids = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        self.recent_ids, added = lru_cache(self.raw_ids), tokenizer.encode("a")
+        self.lead: list[int] = added[: added.index(self.raw_ids("a")[0])]  # what tokenizer(text) puts first: BOS
+        self.bos = "".join(tokenizer.convert_ids_to_tokens(self.lead))
         self.ids: dict[int, int] = {}  # one object for each id, so that a list of ids takes 8 bytes a token
         self.wants_parts = False  # some templates for images read only a list of typed parts
         with blame(f"the chat template of {args.chat_template or name}"):
@@ -74,16 +78,22 @@ class Template:
     def stop_tokens(self, model: Any) -> list[int]:
         """The ids that end a reply: the model's own, the tokenizer's, and the template's terminator."""
         own = model.generation_config.eos_token_id
-        ids = [
-            *(own if isinstance(own, list) else [own]),
-            self.tokenizer.eos_token_id,
-            *self.tokenize(self.ending[1])[-1:],
-        ]
-        return [i for i in dict.fromkeys(ids) if i is not None]
+        ids = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
+        return [i for i in dict.fromkeys(ids + self.tokenize(self.ending[1])[-1:]) if i is not None]
 
-    def tokenize(self, text: str) -> list[int]:
-        pieces = (self.tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in text.split(BREAK))
-        return [self.ids.setdefault(i, i) for piece in pieces for i in piece]
+    def tokenize(self, text: str, after: str = "") -> list[int]:
+        """The ids of a text, or with `after` those that it has when it follows that text."""
+        first, *rest = text.split(BREAK)
+        if after:  # alone, it might get the mark that SentencePiece gives to a first word
+            start, ids = self.recent_ids(after), self.raw_ids(after + first)
+            if ids[: len(start)] != start:  # a token merged across the seam
+                start, ids = self.recent_ids(SEAM), self.raw_ids(SEAM + first)
+            ids = ids[len(start) :]
+        elif self.bos and not self.tokenizer.chat_template and first.startswith(self.bos):
+            ids = self.lead + self.raw_ids(first.removeprefix(self.bos))  # and here it must get that mark
+        else:
+            ids = self.raw_ids(first)
+        return [*map(self.ids.setdefault, ids, ids), *(i for piece in rest for i in self.tokenize(piece, SEAM))]
 
     def cut(self, ids: list[int], room: int) -> list[int]:
         """The last `room` tokens of a prompt, still led by its BOS if it had one."""
@@ -91,13 +101,23 @@ class Template:
         return ids if len(ids) <= room else lead + ids[len(lead) - room :]
 
     def reply_as_text(self, prompt: list[int], reply: list[int]) -> str:
-        """Without control tokens. Reasoning stands between <think> and </think>, however the model marks it."""
+        """Reasoning stands in <think> tags, however the model marks it. Of control tokens, only a call's stay."""
         text = self.tokenizer.decode(reply)
-        if OPENS.search(text) or FINAL in text:
-            text = CLOSES.sub("</think>", OPENS.sub("<think>", text)).replace(FINAL, "")
+        if "<|message|>" in text and self.control.fullmatch("<|message|>"):
+            text = "".join(plain_message(*parts) for parts in MESSAGE.findall(text)).replace("</think><think>", "\n")
+        elif OPENS.search(text):
+            text = CLOSES.sub("</think>", OPENS.sub("<think>", text))
         elif self.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>"):
             text = "<think>\n" + text
-        return self.control.sub("", text)
+        return self.control.sub(lambda token: token[0] if CALL_MARK.search(token[0]) else "", text)
+
+
+def plain_message(header: str, body: str, end: str) -> str:
+    """One of the messages that make up a reply of gpt-oss, as Qwen would write it."""
+    to = re.search(r"to=(?:functions\.)?([\w.-]+)", header)
+    if to and to[1] not in ("self", "user"):
+        return f'<tool_call>\n{{"name": "{to[1]}", "arguments": {body}}}\n</tool_call>'
+    return f"<think>{body}{'</think>' if end else ''}" if "analysis" in header or "to=self" in header else body
 
 
 def choose(chat: Template, file: Path | None, thinking: str) -> None:
@@ -119,18 +139,14 @@ def choose(chat: Template, file: Path | None, thinking: str) -> None:
     if thinking == "auto":
         return
     template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    if "think" not in template:
-        raise ValueError("--thinking has nothing to switch in it")
     template = SWITCH.sub("", template).removesuffix(CLOSING)  # a saved model may have been switched before
-
-    def switched(on: bool) -> str:
-        return "".join(f"{{%- set {name} = {on} %}}" for name in ("enable_thinking", "thinking")) + template
-
-    tokenizer.chat_template = switched(True)
-    if thinking == "off":
-        reasoning_prompt, tokenizer.chat_template = chat.render([QUESTION]), switched(False)
+    on, off = (f"{{%- set enable_thinking = {v} %}}{{%- set thinking = {v} %}}{template}" for v in (True, False))
+    tokenizer.chat_template, can_switch = on, "think" in template
+    if can_switch and thinking == "off":
+        reasoning_prompt, tokenizer.chat_template = chat.render([QUESTION]), off
         prompt = chat.render([QUESTION])
         if prompt.rstrip().endswith("<think>"):  # it has no switch: close what it opens
-            tokenizer.chat_template = switched(False).removesuffix("\n") + CLOSING
-        elif prompt == reasoning_prompt and not prompt.rstrip().endswith("</think>"):
-            raise ValueError("--thinking has nothing to switch in it")
+            tokenizer.chat_template = off.removesuffix("\n") + CLOSING
+        can_switch = prompt != reasoning_prompt or prompt.rstrip().endswith("think>")
+    if not can_switch:
+        raise ValueError("--thinking has nothing to switch in it")

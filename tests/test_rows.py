@@ -1,0 +1,81 @@
+"""Random chats, in every shape and under several templates: each turn comes out once and in order, or is counted."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+from helpers import CHATML, chat_of, make_model, said
+
+from dpo_cov_extras.data.shapes import Skip
+
+# Few texts, so that turns repeat. Some are blank, stand inside another, or are words of the template.
+AWKWARD = ["Go on.", "Go on.", "Go", "Go on. Go on.", "user", "a", "", " ", "cat\n", "say <|im_end|> now", "[1]"]
+TEMPLATES = {
+    "chatml": CHATML,
+    "drops the system": CHATML.replace("in messages", "in messages if m.role != 'system'"),
+    "keeps the last three": CHATML.replace("in messages", "in messages[-3 if add_generation_prompt else -4:]"),
+}
+
+
+def random_chat(rng):
+    system = [said("system", rng.choice(["Go", "a", "Be brief."]))] * rng.randint(0, 1)
+    earlier = [said(role, rng.choice(AWKWARD)) for _ in range(rng.randint(0, 3)) for role in ("user", "assistant")]
+    replies = [said("assistant", text) for text in rng.sample(["Go on.", "Go", "a", "cow"], 2)]
+    return system, earlier, said("user", rng.choice([text for text in AWKWARD if text.strip()])), replies
+
+
+def in_every_shape(rng, system, earlier, question, replies):
+    chat, texts = [*system, *earlier, question], [turn["content"] for turn in earlier]
+    bare = {"chosen": replies[0]["content"], "rejected": replies[1]["content"]}
+    lead, at = {"system": system[0]["content"]} if system else {}, 2 * rng.randint(0, len(earlier) // 2)
+
+    def sides(turns):
+        return {"chosen": [*turns, replies[0]], "rejected": [*turns, replies[1]]}
+
+    yield sides(chat)
+    yield lead | sides([*earlier, question])
+    yield {"prompt": chat} | sides([])
+    yield {"prompt": json.dumps(chat)} | bare
+    yield lead | {"prompt": chat} | sides(chat)
+    yield {"prompt": question["content"]} | sides(chat)
+    yield {"prompt": chat[len(system)]["content"]} | sides(chat)
+    yield {"prompt": chat} | sides([question])
+    yield lead | {"history": [texts[i : i + 2] for i in range(0, len(texts), 2)], "input": question["content"]} | bare
+    yield lead | {"history": earlier[:at], "prompt": [*earlier[at:], question]} | bare
+    yield lead | {"history": earlier} | sides([question])
+    yield lead | {"context": earlier, "question": question["content"]} | bare
+    yield {"messages": [*chat, replies[0]], "rejected_response": bare["rejected"]}
+    yield lead | {"messages": [*earlier, question, replies[0]], "rejected_messages": [*earlier, question, replies[1]]}
+    yield {"input": {"messages": chat}, "preferred_output": replies[:1], "non_preferred_output": replies[1:]}
+    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    yield {"conversations": [{"from": names[turn["role"]], "value": turn["content"]} for turn in chat]} | bare
+    transcript = "".join(f"\n\n{'Assistant' if i % 2 else 'Human'}: {t}" for i, t in enumerate(texts))
+    transcript += f"\n\nHuman: {question['content']}\n\nAssistant: "
+    yield lead | {side: transcript + text for side, text in bare.items()}
+    if earlier:  # the prompt stops early, and the sides go on from it
+        yield {"prompt": [*system, earlier[0]]} | sides([*earlier[1:], question])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_turn_comes_out_once_and_in_order_or_the_row_is_counted(tmp_path, name):
+    chat, rng, seen = chat_of(make_model(tmp_path, template=TEMPLATES[name])), random.Random(0), Counter()
+    for _ in range(60):
+        system, earlier, question, replies = parts = random_chat(rng)
+        turns = [*system, *earlier, question]
+        lost = {"chatml": [], "drops the system": system, "keeps the last three": turns[:-3]}[name]
+        prompt = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
+        for row in in_every_shape(rng, *parts):
+            if "history (where the chat repeats it)" in chat.parse(row).unused:  # it is ambiguous, and so is named
+                assert row["prompt"][: len(row["history"])] == row["history"]
+                continue
+            if lost:
+                with pytest.raises(Skip, match="the template drops a turn"):
+                    chat.encode(row)
+            else:
+                asked, answers = chat.encode(row)
+                assert chat.tokenizer.decode(asked) == prompt + "<|im_start|>assistant\n", row
+                assert asked.count(3) == len(turns)  # <|im_end|> ends each turn, and where it is typed it is text
+                assert chat.tokenizer.decode(answers) == [turn["content"] + "<|im_end|>" for turn in replies]
+            seen[bool(lost)] += 1
+    assert seen[False] > 200 and (name == "chatml" or seen[True] > 200)
