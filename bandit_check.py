@@ -44,7 +44,6 @@ class Args:
     """folder for results.json and bandit_check.png; None is runs/bandit_check__<seed>__<time>"""
 
 
-# --- begin loss (owner: offline_dpo_cov.py) ---
 def dpo_cov_loss(
     logp: Tensor,
     ref_logp: Tensor,
@@ -71,13 +70,10 @@ def dpo_cov_loss(
     return preference + noise + regularizer, parts
 
 
-# --- end loss ---
-
-
 # The bandit. A table is [seeds, prompts, replies], in float64; a policy is a table of log-probabilities.
 PROMPTS, REPLIES, MAX_LENGTH = 4, 8, 200
-R, BETA = 4.0, 0.5  # rewards lie in [0, R] (Assumption 2)
-FLIP, BIAS = 0.25, 0.01  # two of the ills: the share of flipped labels, and the reward that labelers give per token
+R, BETA = 4.0, 0.5  # rewards lie in [0, R] (Assumption 2); J charges BETA for KL, whatever beta a fit uses
+FLIP, BIAS = 0.25, 0.01  # the share of flipped labels, and the reward that biased labelers give per token
 
 
 class Bandit(NamedTuple):
@@ -86,9 +82,9 @@ class Bandit(NamedTuple):
     ref_logp: Tensor
     bias: float  # J takes this as its omega, so it counts quality alone
 
-    def policy(self, reward: Tensor, omega: float) -> Tensor:
+    def policy(self, reward: Tensor, omega: float, beta: float = BETA) -> Tensor:
         """The best policy for a reward, Eq. 14."""
-        return (self.ref_logp + (reward - omega * self.length) / BETA).log_softmax(-1)
+        return (self.ref_logp + (reward - omega * self.length) / beta).log_softmax(-1)
 
     def value(self, prob: Tensor, reward: Tensor, omega: float) -> Tensor:
         """Reward less length and KL penalties, per prompt: Eq. 20, and Eq. 11 without its baseline."""
@@ -100,11 +96,12 @@ class Bandit(NamedTuple):
         return (self.value(best.exp(), self.reward, self.bias) - self.value(logp.exp(), self.reward, self.bias)).mean(1)
 
 
-def make_bandit(seeds: int, bias: float) -> Bandit:
+def make_bandit(seeds: int, bias: float, spread: float = 1.0) -> Bandit:
+    """Random bandits. A larger spread of the reference's logits makes some replies rare."""
     shape = (seeds, PROMPTS, REPLIES)
     length = torch.randint(1, MAX_LENGTH + 1, shape).double()
     quality = (R - bias * MAX_LENGTH) * torch.rand(shape).double()
-    return Bandit(quality + bias * length, length, torch.randn(shape).double().log_softmax(-1), bias)
+    return Bandit(quality + bias * length, length, (spread * torch.randn(shape).double()).log_softmax(-1), bias)
 
 
 def all_pairs(table: Tensor) -> Tensor:
@@ -112,16 +109,18 @@ def all_pairs(table: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(table[..., :, None], table[..., None, :])).movedim(0, -1)
 
 
-def draw(bandit: Bandit, logp: Tensor, n: int, flip: float = 0.0, corrupt: int = 0) -> Tensor:
+def draw(bandit: Bandit, logp: Tensor, n: int, flip: float | tuple[float, ...] = 0.0, corrupt: int = 0) -> Tensor:
     """Count n duels of a policy with the reference: [seeds, prompts, policy's reply, reference's reply, won or lost].
 
-    Labels follow Eq. 7, with xi* = 2R against the truth in the first `corrupt` duels. A share `flip` is then flipped.
+    Labels follow Eq. 7, with xi* = 2R against the truth in the first `corrupt` duels. A share `flip` is then flipped:
+    one share for all prompts, or one for each.
     """
     joint = logp.exp()[..., :, None] * bandit.ref_logp.exp()[..., None, :]
     duel = torch.multinomial(joint.flatten(1), n, replacement=True)
     ref_lead = all_pairs(bandit.reward).diff().flatten(1).gather(1, duel)
     ref_lead[:, :corrupt] -= 2 * R * ref_lead[:, :corrupt].sign()
-    lost = (torch.rand(duel.shape) < ref_lead.sigmoid()) ^ (torch.rand(duel.shape) < flip)
+    flip_rate = torch.tensor(flip).expand(PROMPTS)[duel // REPLIES**2]
+    lost = (torch.rand(duel.shape) < ref_lead.sigmoid()) ^ (torch.rand(duel.shape) < flip_rate)
     counts = [outcomes.bincount(minlength=2 * joint[0].numel()) for outcomes in 2 * duel + lost]
     return torch.stack(counts).view(*joint.shape, 2).double()
 
@@ -134,6 +133,7 @@ def fit(
     omega: float = 0.0,
     online: bool = False,
     steps: int = 100,
+    beta: float = BETA,
 ) -> Tensor:
     """The policy that minimizes Eq. 19, or Eq. 25 if online, among those that a reward in [0, R] induces."""
     won, lost = duels.unbind(-1)
@@ -143,14 +143,15 @@ def fit(
     ref_logp, length = all_pairs(bandit.ref_logp), all_pairs(bandit.length)
 
     # Projected Nesterov descent. Each entry steps by the inverse of a bound on its curvature, so nothing needs tuning.
-    curvature = 1 + (count + count.mT).sum(-1) / 2 + eta * count.sum((-2, -1))[..., None] / (2 * BETA)
+    curvature = 1 + (count + count.mT).sum(-1) / 2 + eta * count.sum((-2, -1))[..., None] / (2 * beta)
     reward = previous = torch.full_like(bandit.reward, R / 2)
     for step in range(steps):
         ahead = (reward + step / (step + 3) * (reward - previous)).requires_grad_()
-        loss, _ = dpo_cov_loss(all_pairs(bandit.policy(ahead, omega)), ref_logp, length, BETA, lam, eta, omega, anchor)
+        logp = all_pairs(bandit.policy(ahead, omega, beta))
+        loss, _ = dpo_cov_loss(logp, ref_logp, length, beta, lam, eta, omega, anchor)
         (grad,) = torch.autograd.grad((count * loss).sum(), ahead)
         reward, previous = (ahead.detach() - grad / curvature).clamp(0, R), reward
-    return bandit.policy(reward, omega)
+    return bandit.policy(reward, omega, beta)
 
 
 # Exact checks. Each compares the loss with an answer found without it.
@@ -201,7 +202,7 @@ def check_special_cases(bandit: Bandit) -> list[dict[str, Any]]:
     ref_logp, length = all_pairs(bandit.ref_logp), all_pairs(bandit.length)
     z = BETA * ((logp[..., 0] - logp[..., 1]) - (ref_logp[..., 0] - ref_logp[..., 1]))
     dpo = -z.sigmoid().log()
-    knee = math.log(0.3 / 0.7)  # where DPO's slope reaches -0.7; robust DPO follows the tangent from there
+    knee = math.log(0.3 / 0.7)  # DPO's slope is -0.7 here; the paper's robust DPO (not rDPO) follows the tangent on
     cases = {  # name: lam, eta, omega, and that method's own loss
         "DPO": (1.0, 0.0, 0.0, dpo),
         "robust DPO": (0.7, 0.0, 0.0, torch.where(z > knee, dpo, -math.log(0.3) + 0.7 * (knee - z))),

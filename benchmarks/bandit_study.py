@@ -1,53 +1,71 @@
-"""Measure where each term of DPO-COV helps and hurts, on the bandit of bandit_check.py, beside cDPO and rDPO.
+"""Measure what each term of DPO-COV gains on DPO once beta is tuned for both, on the bandit of bandit_check.py.
 
-Each method is tuned on one set of bandits and scored on another. Run from the repository root:
+cDPO and rDPO get the same tuning. Values are chosen on one set of bandits and scored on another. Run it from the
+repository root:
 
     python -m benchmarks.bandit_study
 """
 
-import itertools
+import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import tyro
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import bandit_check
-from bandit_check import BIAS, FLIP, Bandit, draw, fit, interval, make_bandit, start_run
+from bandit_check import BETA, BIAS, FLIP, Bandit, draw, fit, interval, make_bandit, start_run
 
-OFF = {"lam": 1.0, "eta": 0.0, "omega": 0.0}
-LAM, ETA, OMEGA = (0.9, 0.7, 0.5, 0.3, 0.1), (0.01, 0.03, 0.1, 0.3, 1.0), (0.005, 0.01, 0.02)
-METHODS: dict[str, dict[str, tuple[float, ...]]] = {  # the grid that each is tuned over; the first five are Table 1
-    "DPO": {},
-    "lam": {"lam": LAM},
-    "eta": {"eta": ETA},
-    "omega": {"omega": OMEGA},
-    "DPO-COV": {"lam": LAM, "eta": ETA, "omega": OMEGA},
-    "eta + omega": {"eta": ETA, "omega": OMEGA},
-    "cDPO": {"smoothing": (0.05, 0.1, 0.25, 0.4)},
-    "rDPO": {"assumed_flip": (FLIP,)},
-    "rDPO + eta + omega": {"assumed_flip": (FLIP,), "eta": ETA, "omega": OMEGA},
+BETAS = [float(f"{BETA * 2 ** (step / 4):.2g}") for step in range(-36, 17)]  # 0.001 to 8
+GRIDS = {  # the first value turns the term off
+    "lam": (1.0, 0.9, 0.7, 0.5, 0.3, 0.2, 0.1, 0.03, 0.01),
+    "eta": (0.0, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
+    "omega": (0.0, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02),
+    "smoothing": (0.0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.45, 0.475, 0.4875, 0.49375),  # 1 - 2 * smoothing halves
+    "assumed_flip": (0.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4),
 }
-SETTINGS = {  # name: pairs, share of flipped labels, length bias, methods
-    "clean": (8000, 0.0, 0.0, ("DPO", "lam", "eta", "omega", "cDPO", "rDPO")),
-    "flipped": (8000, FLIP, 0.0, ("DPO", "lam", "cDPO", "rDPO")),
-    "scarce": (400, 0.0, 0.0, ("DPO", "eta")),
-    "verbose": (8000, 0.0, BIAS, ("DPO", "omega")),
-    "flipped, scarce": (400, FLIP, 0.0, ("DPO", "lam", "cDPO", "rDPO")),
-    "flipped, verbose": (8000, FLIP, BIAS, tuple(METHODS)),
-    "all three": (400, FLIP, BIAS, tuple(METHODS)),
+METHODS = {  # the terms that each tunes beside beta
+    "DPO": (),
+    "lam": ("lam",),
+    "eta": ("eta",),
+    "omega": ("omega",),
+    "cDPO": ("smoothing",),
+    "rDPO": ("assumed_flip",),
+    "DPO-COV": ("omega", "eta", "lam"),
+    "rDPO + eta + omega": ("omega", "eta", "assumed_flip"),
+}
+SINGLE = ("DPO", "lam", "eta", "omega", "cDPO", "rDPO")
+UNEVEN = (0.3, 0.3, 0.0, 0.0)  # the share of flipped labels on each prompt
+
+
+class Setting(NamedTuple):
+    pairs: int = 8000
+    flip: float | tuple[float, ...] = 0.0
+    spread: float = 1.0
+    bias: float = 0.0
+    methods: tuple[str, ...] = SINGLE
+    drawn: str | None = None  # the method that the picture shows beside DPO
+
+
+SETTINGS = {
+    "clean": Setting(),
+    "even noise": Setting(flip=FLIP, drawn="lam"),
+    "uneven noise": Setting(flip=UNEVEN, drawn="lam"),
+    "few pairs": Setting(pairs=400, drawn="eta"),
+    "rare replies": Setting(pairs=400, spread=2.0, drawn="eta"),
+    "length bias": Setting(bias=BIAS, drawn="omega"),
+    "all three": Setting(pairs=2000, flip=UNEVEN, spread=2.0, bias=BIAS, methods=tuple(METHODS), drawn="DPO-COV"),
 }
 
 
 @dataclass
 class Args(bandit_check.Args):
-    seeds: int = 20
+    seeds: int = 100
     """independent bandits behind each mean, at least 20; as many again are used for tuning"""
     output_dir: Path | None = None
     """folder for results.json and bandit_study.png; None is runs/bandit_study__<seed>__<time>"""
@@ -59,88 +77,104 @@ def relabel(duels: Tensor, smoothing: float = 0.0, assumed_flip: float = 0.0) ->
     return ((1 - assumed_flip) * duels - assumed_flip * duels.flip(-1)) / (1 - 2 * assumed_flip)
 
 
-def score(bandit: Bandit, duels: Tensor, smoothing: float = 0.0, assumed_flip: float = 0.0, **terms: Any) -> Tensor:
+def score(bandit: Bandit, duels: Tensor, smoothing: float = 0.0, assumed_flip: float = 0.0, **knobs: Any) -> Tensor:
     """A method's gap on each bandit."""
-    return bandit.gap(fit(bandit, relabel(duels, smoothing, assumed_flip), **terms))
+    return bandit.gap(fit(bandit, relabel(duels, smoothing, assumed_flip), **knobs))
 
 
-def study(setting: str, seed: int, seeds: int) -> dict[str, Any]:
-    """Tune each method on one set of bandits and score it on another. Also sweep each term alone on the second."""
-    n, flip, bias, methods = SETTINGS[setting]
-
-    def problem(stream: int) -> tuple[Bandit, Tensor]:
-        torch.manual_seed(stream)
-        bandit = make_bandit(seeds, bias)
-        return bandit, draw(bandit, bandit.ref_logp, n, flip)
-
-    bandit, duels = problem(2 * seed)
-    tuning_bandit, tuning_duels = problem(2 * seed + 1)
-    dpo = score(bandit, duels)
-    tuned, sweeps = {}, {}
-    for method in methods:
-        grid = [dict(zip(METHODS[method], values)) for values in itertools.product(*METHODS[method].values())]
-        best = min(grid, key=lambda hyper: score(tuning_bandit, tuning_duels, **hyper).mean().item())
-        gap = score(bandit, duels, **best)
-        tuned[method] = {"hyper": best, **interval(gap), "minus_dpo": interval(gap - dpo)}
-        if method in OFF:
-            sweeps[method] = [{"x": OFF[method], **interval(dpo)}]
-            sweeps[method] += [{"x": hyper[method], **interval(score(bandit, duels, **hyper))} for hyper in grid]
-    untrained = interval(bandit.gap(bandit.ref_logp))
-    return {"pairs": n, "flip": flip, "bias": bias, "untrained": untrained, "tuned": tuned, "sweeps": sweeps}
+def make_problem(setting: Setting, seed: int, seeds: int) -> tuple[Bandit, Tensor]:
+    torch.manual_seed(seed)
+    bandit = make_bandit(seeds, setting.bias, setting.spread)
+    return bandit, draw(bandit, bandit.ref_logp, setting.pairs, setting.flip)
 
 
-def show(setting: str, result: dict[str, Any]) -> None:
-    print(f"\n{setting}: gaps with {result['pairs']} pairs, {result['flip']:.0%} flipped, bias {result['bias']:g}")
-    print("  untrained           {mean:.3f} +- {ci95:.3f}".format(**result["untrained"]))
+def tune(mean_gap: Callable[..., float], terms: tuple[str, ...]) -> dict[str, float]:
+    """Try every value of each term in turn, each with its own best beta, until no term's change lowers the gap."""
+
+    def with_best_beta(knobs: dict[str, float]) -> dict[str, float]:
+        at = BETAS.index(knobs["beta"])
+        nearby = [knobs | {"beta": beta} for beta in BETAS[max(at - 1, 0) : at + 2]]
+        best = min([knobs, *nearby], key=lambda knobs: mean_gap(**knobs))
+        return knobs if best == knobs else with_best_beta(best)
+
+    best, previous = with_best_beta({"beta": BETA} | {term: GRIDS[term][0] for term in terms}), None
+    while best != previous:
+        previous = best
+        for term in terms:
+            candidate = best
+            for value in GRIDS[term]:
+                candidate = with_best_beta(candidate | {term: value})
+                if mean_gap(**candidate) < mean_gap(**best) - 5e-4:  # less is a tie: the tables show three decimals
+                    best = candidate
+    return best
+
+
+def is_on_edge(knobs: dict[str, float]) -> bool:
+    """Whether a wider grid might hold better values. A term that is off can go no further."""
+    return knobs["beta"] in (BETAS[0], BETAS[-1]) or any(knobs.get(term) == grid[-1] for term, grid in GRIDS.items())
+
+
+def sweep(bandit: Bandit, duels: Tensor, knobs: dict[str, float]) -> list[tuple[float, float]]:
+    """(beta, mean gap) with the terms held fixed."""
+    betas = [beta for beta in BETAS if 0.1 <= beta <= 3]
+    return [(beta, score(bandit, duels, **knobs | {"beta": beta}).mean().item()) for beta in betas]
+
+
+def study(setting: Setting, seed: int, seeds: int) -> dict[str, Any]:
+    """Tune each method on one set of bandits and score it on another."""
+    reported, tuning = make_problem(setting, 2 * seed, seeds), make_problem(setting, 2 * seed + 1, seeds)
+    mean_gap = functools.cache(lambda **knobs: score(*tuning, **knobs).mean().item())
+    chosen = {method: tune(mean_gap, METHODS[method]) for method in setting.methods}
+    gaps = {method: score(*reported, **knobs) for method, knobs in chosen.items()}
+    return {
+        "untrained": interval(reported[0].gap(reported[0].ref_logp)),
+        "untuned_dpo": interval(score(*reported)),
+        "tuned": {
+            method: {"hyper": chosen[method], **interval(gap), "minus_dpo": interval(gap - gaps["DPO"])}
+            for method, gap in gaps.items()
+        },
+        "by_beta": {method: sweep(*reported, chosen[method]) for method in ("DPO", setting.drawn) if method},
+    }
+
+
+def describe(knobs: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in knobs.items())
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    def figure(row: dict[str, float], sign: str = "") -> str:
+        return f"{row['mean']:{sign}.3f} +- {row['ci95']:.3f}"
+
+    print(f"\n{name:<22}{'gap':<17}{'minus tuned DPO':<18}chosen values")
+    print(f"  {'untrained':<20}{figure(result['untrained'])}")
+    print(f"  {f'DPO, beta {BETA}':<20}{figure(result['untuned_dpo'])}")
     for method, row in result["tuned"].items():
-        change, verdict = row["minus_dpo"], ""
-        if abs(change["mean"]) > change["ci95"]:
-            verdict = "helps" if change["mean"] < 0 else "hurts"
-        hyper = ", ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in row["hyper"].items())
-        print(f"  {method:<20}{row['mean']:.3f} +- {row['ci95']:.3f}  {verdict:<7}{hyper}".rstrip())
-    for term, points in result["sweeps"].items():
-        print(f"  by {term:<17}" + "  ".join(f"{point['x']:g}: {point['mean']:.3f}" for point in points))
-
-
-def plot_sweep(ax: Axes, studies: dict[str, Any], term: str, title: str, colors: dict[str, str]) -> None:
-    for setting, color in colors.items():
-        points = studies[setting]["sweeps"][term]
-        x = ["off"] + [f"{point['x']:g}" for point in points[1:]]
-        mean, ci95 = (np.array([point[key] for point in points]) for key in ("mean", "ci95"))
-        ax.plot(x, mean, "o-", label=setting, color=color)
-        ax.fill_between(x, mean - ci95, mean + ci95, color=color, alpha=0.2, linewidth=0)
-    ax.set(title=title, xlabel=term, ylabel="gap", ylim=(0, 1.2 * ax.get_ylim()[1]))  # headroom for the legend
-    ax.legend(frameon=False, loc="upper center", ncols=3, handlelength=1, columnspacing=1)
-
-
-def plot_methods(ax: Axes, title: str, result: dict[str, Any]) -> None:
-    rows = {"untrained": result["untrained"], **result["tuned"]}
-    mean, ci95 = ([row[key] for row in rows.values()] for key in ("mean", "ci95"))
-    colors = [{"DPO-COV": "C0", "untrained": "gray"}.get(name, "silver") for name in rows]
-    ax.barh(list(rows), mean, xerr=ci95, color=colors)
-    ax.set(title=f"{title}: {result['pairs']:,} pairs", xlabel="gap, tuned")
-    ax.invert_yaxis()
+        values = describe(row["hyper"]) + (" (on the edge of its grid)" if is_on_edge(row["hyper"]) else "")
+        print(f"  {method:<20}{figure(row)}   {figure(row['minus_dpo'], '+')}   {values}", flush=True)
 
 
 def plot(studies: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(12, 6.75), layout="constrained")
-    top, bottom = figure.subfigures(2, squeeze=False).flat
-    left, middle, right = top.subplots(1, 3, squeeze=False).flat
-    plot_sweep(left, studies, "lam", "Corruption", {"flipped": "C0", "flipped, scarce": "C1", "clean": "gray"})
-    plot_sweep(middle, studies, "eta", "Overoptimization", {"scarce": "C0", "clean": "gray"})
-    plot_sweep(right, studies, "omega", "Verbosity", {"verbose": "C0", "clean": "gray"})
-    for ax, setting in zip(bottom.subplots(1, 2, squeeze=False).flat, ("all three", "flipped, verbose")):
-        plot_methods(ax, setting.capitalize(), studies[setting])
-    figure.suptitle("DPO-COV on a bandit: gap to the best policy (lower is better; 95% intervals)", weight="bold")
-    figure.savefig(path, dpi=120)
+    figure = Figure(figsize=(11, 6.4), layout="constrained")
+    drawn = {name: setting.drawn for name, setting in SETTINGS.items() if setting.drawn}
+    for ax, (name, term) in zip(figure.subplots(2, 3, squeeze=False).T.flat, drawn.items()):
+        tuned = studies[name]["tuned"]
+        for method, label, color in ("DPO", "DPO", "black"), (term, "with the term in the title", "C0"):
+            ax.plot(*zip(*studies[name]["by_beta"][method]), color=color, label=label)
+            ax.plot(tuned[method]["hyper"]["beta"], tuned[method]["mean"], "o", color=color)
+        title = f"{term} = {tuned[term]['hyper'][term]:g}" if term in GRIDS else "lam, eta and omega"
+        ax.set(title=f"{name.capitalize()}: {title}", xlabel="beta", xscale="log", ylabel="gap", ylim=(0, 0.4))
+        ax.set_xticks([0.1, 0.2, 0.5, 1, 2], ["0.1", "0.2", "0.5", "1", "2"])
+    figure.legend(handles=ax.lines[::2], loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle("The gap to the best policy (lower is better). Each dot is the beta chosen on other bandits.")
+    figure.savefig(path, dpi=110)
 
 
 def main(args: Args) -> None:
     output_dir = start_run(args, "bandit_study")
     studies = {}
-    for setting in SETTINGS:
-        studies[setting] = study(setting, args.seed, args.seeds)
-        show(setting, studies[setting])
+    for name, setting in SETTINGS.items():
+        studies[name] = study(setting, args.seed, args.seeds)
+        show(name, studies[name])
     results = {"seed": args.seed, "seeds": args.seeds, "studies": studies}
     (output_dir / "results.json").write_text(json.dumps(results, indent=2) + "\n")
     plot(studies, output_dir / "bandit_study.png")

@@ -125,12 +125,14 @@ def test_gap_is_beta_times_the_kl_to_the_best_policy():
     assert 0 <= bandit.reward.min() < bandit.reward.max() <= bc.R
 
 
-def test_labels_follow_bradley_terry_then_flip():
+@pytest.mark.parametrize("flip", [0.25, (0.4, 0.2, 0.0, 0.0)])
+def test_labels_follow_bradley_terry_then_flip(flip):
     bandit = bc.make_bandit(1, 0.0)
     logp = torch.randn_like(bandit.reward).log_softmax(-1)
-    won, lost = (bc.draw(bandit, logp, 400_000, flip=0.25) / 400_000).unbind(-1)
+    won, lost = (bc.draw(bandit, logp, 400_000, flip) / 400_000).unbind(-1)
     drawn = logp.exp()[..., :, None] * bandit.ref_logp.exp()[..., None, :] / bc.PROMPTS
-    wins = 0.25 + 0.5 * (bandit.reward[..., :, None] - bandit.reward[..., None, :]).sigmoid()
+    rate = torch.tensor(flip).view(-1, 1, 1)
+    wins = rate + (1 - 2 * rate) * (bandit.reward[..., :, None] - bandit.reward[..., None, :]).sigmoid()
     torch.testing.assert_close(won, drawn * wins, atol=1e-3, rtol=0)
     torch.testing.assert_close(lost, drawn * (1 - wins), atol=1e-3, rtol=0)
 
@@ -154,6 +156,13 @@ def test_lam_sharpens_a_reply_that_wins_70_of_100_once_it_is_below_that_share(la
     duels[0, 0, 0, 1] = torch.tensor([70, 30])
     reward = bc.BETA * (bc.fit(bandit, duels, lam) - bandit.ref_logp)
     assert (reward[0, 0, 0] - reward[0, 0, 1]).sigmoid().item() == pytest.approx(fitted, abs=1e-5)
+
+
+def test_beta_scales_dpos_step_from_the_reference_and_leaves_its_direction():
+    bandit = bc.make_bandit(3, 0.0)
+    duels = bc.draw(bandit, bandit.ref_logp, 1000)
+    low, high = ((bc.fit(bandit, duels, beta=beta) - bandit.ref_logp).diff() for beta in (0.25, 1.0))
+    torch.testing.assert_close(low, 4 * high)
 
 
 @pytest.mark.parametrize("hyper", [{}, {"lam": 0.1}, {"lam": 0.5, "eta": 0.03, "omega": 0.01}])
