@@ -11,7 +11,14 @@ from helpers import ROOT, reply_logp
 
 NOTEBOOK = ROOT / "examples/tutorial.ipynb"
 CELLS = json.loads(NOTEBOOK.read_text("utf-8"))["cells"]
-SMALL = {"BANDITS": 4, "SEEDS": [0], "PRETRAIN_STEPS": 100, "PAIRS": 2000, "EPOCHS": 2, "SAMPLES": 500}
+SMALL = {
+    "TUNING_SEEDS": [0],
+    "SEEDS": [1, 2],
+    "LRS": (1e-5, 0.002),
+    "BETAS": (0.1,),
+    "PRETRAIN_STEPS": 100,
+    "PAIRS": 2000,
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,18 +42,41 @@ def notebook():
     plt.close("all")
 
 
-def test_each_knob_helps_against_its_ill_and_hurts_when_strong_on_clean_labels(notebook):
-    _, sweeps, _ = notebook["shown"]
-    assert len(sweeps.axes) == 3
-    for ax in sweeps.axes:
-        ill, clean = (line.get_ydata() for line in ax.lines)
-        assert min(ill[1:]) < 0.9 * ill[0] and clean[-1] > 3 * clean[0]
+def saved_text():
+    return "".join(line for cell in CELLS for output in cell.get("outputs", []) for line in output.get("text", []))
 
 
-def test_dpo_turns_wordy_and_dpo_cov_does_not(notebook):
+@pytest.mark.parametrize("example", ["even_noise", "few_pairs", "good_is_long"])
+def test_where_a_change_of_beta_is_said_to_be_enough_it_is(notebook, example):
+    untuned_dpo, tuned_dpo, _ = notebook[example]
+    assert tuned_dpo < 0.002 and untuned_dpo > 0.04
+
+
+@pytest.mark.parametrize("example", ["uneven_noise", "rare_reply", "good_is_short"])
+def test_where_a_term_is_said_to_beat_every_beta_it_does(notebook, example):
+    _, tuned_dpo, with_term = notebook[example]
+    assert with_term < tuned_dpo / 3 and tuned_dpo > 0.02
+
+
+def test_the_worked_examples_of_the_method_page_are_the_notebooks():
+    page = (ROOT / "docs/method.md").read_text()
+    rows = re.findall(r"^\| DPO at its best `beta`, ([\d.]+) \|.* ([\d.]+) \|$", page, re.MULTILINE)
+    rows += re.findall(r"^\| `\w+ = [\d.]+` at its best `beta`, ([\d.]+) \|.* ([\d.]+) \|$", page, re.MULTILINE)
+    assert len(rows) == 6 and set(rows) <= set(re.findall(r"best beta \((.+?)\).* gap (.+)", saved_text()))
+
+
+def test_tuning_picks_the_rate_that_learns_and_dpo_turns_wordy_while_dpo_cov_does_not(notebook):
+    assert notebook["best"]["DPO-COV"] == (0.002, 0.1)
     reference, dpo, dpo_cov = (notebook["results"][name][0] for name in ("reference", "DPO", "DPO-COV"))
     assert dpo["tokens"] > 1.3 * reference["tokens"] and dpo_cov["tokens"] < 1.1 * reference["tokens"]
     assert dpo_cov["quality"] > reference["quality"] + 0.2
+
+
+def test_no_saved_choice_lies_on_the_edge_of_the_grid():
+    grids = [block.split("\n")[1:6] for block in saved_text().split(", beta  ")[1:]]
+    assert len(grids) == 4
+    for rows in grids:
+        assert any("*" in cell for row in rows[1:-1] for cell in row.split()[3:-1])
 
 
 def test_log_prob_scores_the_reply_through_its_first_full_stop(notebook):
