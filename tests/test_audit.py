@@ -1,17 +1,15 @@
-import gzip
 import json
 import random
-import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-import tyro
-from helpers import make_rows, read_jsonl, sentence, write_jsonl
+from helpers import interrupt, make_rows, read_jsonl, said, sentence, write_jsonl
 
 import audit_pairs
 import offline_dpo_cov
-from dpo_cov_extras.audit_probe import Estimate
+from dpo_cov_extras.audit import probe
 
 
 def audit(model, dataset, folder, **flags):
@@ -27,7 +25,7 @@ def flip(row):
     return row | {"chosen": row["rejected"], "rejected": row["chosen"]}
 
 
-def glad_rows(count):
+def sentiment_rows(count):
     rng = random.Random(0)
     return [
         {"prompt": f"{i} {sentence(rng, 1, 3)}", "chosen": f"{sentence(rng, 1, 2)} good good good", "id": f"r{i}"}
@@ -36,42 +34,43 @@ def glad_rows(count):
     ]
 
 
-def test_wrong_labels_come_first_and_the_printed_command_trains_without_them(llama, tmp_path, capsys):
-    rows = [flip(row) if i % 5 == 0 else row for i, row in enumerate(glad_rows(200))]
+def test_wrong_labels_come_first_and_nothing_is_decided(llama, tmp_path, capsys):
+    rows = [flip(row) if i % 5 == 0 else row for i, row in enumerate(sentiment_rows(200))]
     dataset = write_jsonl(tmp_path / "my pairs.jsonl", [*rows, {"prompt": "same", "chosen": "a", "rejected": "a"}])
-    before = Path(dataset).read_bytes()
-    report = audit(llama, dataset, tmp_path / "the audit")
-    ranked, cleaned = (read_jsonl(tmp_path / "the audit" / name) for name in ("pairs.jsonl", "cleaned.jsonl"))
+    before, folder = Path(dataset).read_bytes(), tmp_path / "the audit"
+    audit(llama, dataset, folder)
+    ranked = read_jsonl(folder / "pairs.jsonl")
     assert Path(dataset).read_bytes() == before
     assert sorted(line["row"] for line in ranked) == list(range(200))
     assert [line["margin"] for line in ranked] == sorted(line["margin"] for line in ranked)
     assert all(line[key] == rows[line["row"]][key] for line in ranked for key in ("prompt", "chosen", "rejected"))
     assert sum(line["row"] % 5 == 0 for line in ranked[:40]) >= 36
-    dropped = {line["row"] for line in ranked if line["dropped"]}
-    assert report["reliable"] and 15 <= report["dropped"] == len(dropped) <= 45
-    assert cleaned == [row for i, row in enumerate(rows) if i not in dropped]
-    assert (tmp_path / "the audit/audit.png").read_bytes().startswith(b"\x89PNG")
-
-    assert report["command"] in capsys.readouterr().out
-    flags = [*shlex.split(report["command"])[2:], "--epochs", "1", "--val-fraction", "0"]
-    args = tyro.cli(offline_dpo_cov.Args, args=[*flags, "--output-dir", str(tmp_path / "run")])
-    assert {name: getattr(args, name) for name in ("lam", "eta", "omega")} == report["knobs"]
-    offline_dpo_cov.main(args)
-    assert len(read_jsonl(tmp_path / "run/pairs.jsonl")) == len(cleaned)
+    assert sorted(path.name for path in folder.iterdir()) == ["audit.json", "audit.png", "pairs.jsonl"]
+    assert (folder / "audit.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert "Read the top of pairs.jsonl" in printed and "--" not in printed
 
 
-def test_random_labels_are_called_near_chance_and_nothing_is_dropped(llama, tmp_path, capsys):
-    rng = random.Random(0)
-    rows = [flip(row) if rng.random() < 0.5 else row for row in distinct_rows(200)]
-    dataset = write_jsonl(tmp_path / "pairs.jsonl", rows)
-    report = audit(llama, dataset, tmp_path / "audit")
-    assert not report["reliable"] and report["accuracy_interval"][0] < 0.5 and report["knobs"]["lam"] == 1
-    assert read_jsonl(tmp_path / "audit/cleaned.jsonl") == rows
-    assert "near chance" in capsys.readouterr().out and dataset in report["command"]
+@pytest.mark.parametrize(
+    ("pairs", "accuracy", "verdict"),
+    [
+        (48, (0.7, 0.49, 0.84), "too few"),
+        (20, (1.0, 0.72, 1.0), "too few"),
+        (200, (0.57, 0.47, 0.66), "too few"),
+        (2000, (0.51, 0.48, 0.54), "near chance"),
+        (400, (0.7, 0.63, 0.76), "Read the top"),
+    ],
+)
+def test_too_few_rows_are_not_called_near_chance(capsys, pairs, accuracy, verdict):
+    report = {"pairs": pairs, "longer_wins": 0.5, "repeated": 0, "contradictory": 0, "flip_auroc": None}
+    audit_pairs.show(report, probe.Estimate(0.49, -0.1, 1.08), probe.Estimate(*accuracy))
+    printed = capsys.readouterr().out
+    assert [words for words in ("too few", "near chance", "Read the top") if words in printed] == [verdict]
+    assert "No bias is shown (95% interval -0.1 to 1.1" in printed and "0.49" not in printed
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_taste_for_length_is_measured(llama, tmp_path, sign):
+def test_a_taste_for_length_is_measured(llama, tmp_path, sign, capsys):
     rng, rows = random.Random(0), []
     for i in range(300):
         a, b = rng.sample(range(1, 30), 2)
@@ -80,8 +79,7 @@ def test_a_taste_for_length_is_measured(llama, tmp_path, sign):
     report = audit(llama, write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "audit")
     low, high = report["omega_interval"]
     assert low < sign * 0.1 < high and high - low < 0.07
-    assert report["dropped"] == 0  # a short winner is not a wrong label
-    assert report["knobs"]["omega"] == (pytest.approx(report["omega"], rel=0.05) if sign > 0 else 0)
+    assert f"The bias is {report['omega']:.2g} " in capsys.readouterr().out
 
 
 def test_repeats_and_contradictions_are_named_and_held_out_together(llama, tmp_path):
@@ -98,37 +96,37 @@ def test_repeats_and_contradictions_are_named_and_held_out_together(llama, tmp_p
     assert lines[61]["margin"] == pytest.approx(-lines[5]["margin"], abs=1e-3)
 
 
+def test_pairs_that_differ_only_after_the_cut_are_no_copies(llama, tmp_path):
+    rows = [{"prompt": "the cat", "chosen": "good " * 40 + end, "rejected": "bad"} for end in ("dog", "cat")]
+    assert audit(llama, write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "audit", max_length=30)["repeated"] == 0
+
+
+def test_a_prompt_of_several_turns_is_shown_whole(llama, tmp_path):
+    prompt = [said("user", "the cat"), said("assistant", "the dog"), said("user", "good")]
+    row = {"prompt": prompt, "chosen": [said("assistant", "good")], "rejected": [said("assistant", "bad")]}
+    audit(llama, write_jsonl(tmp_path / "in.jsonl", [row]), tmp_path / "audit")
+    (line,) = read_jsonl(tmp_path / "audit/pairs.jsonl")
+    assert (line["prompt"], line["chosen"], line["rejected"]) == (prompt, "good", "bad")
+
+
 def test_pairs_that_all_share_one_prompt_can_still_be_ranked(llama, tmp_path):
-    rows = [row | {"prompt": "the cat"} for row in glad_rows(80)]
+    rows = [row | {"prompt": "the cat"} for row in sentiment_rows(80)]
     assert audit(llama, write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "audit")["accuracy"] > 0.9
 
 
-def test_the_drill_finds_its_own_flips_and_offers_nothing_to_train_on(llama, tmp_path):
-    rows = glad_rows(100)
+def test_it_finds_the_labels_that_it_flipped(llama, tmp_path):
+    rows = sentiment_rows(100)
     report = audit(llama, write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "audit", flip_rate=0.2)
     flipped = [line for line in read_jsonl(tmp_path / "audit/pairs.jsonl") if line["flipped"]]
     assert len(flipped) == 20 and all(line["chosen"] == rows[line["row"]]["rejected"] for line in flipped)
-    assert report["flip_auroc"] > 0.9 and report["command"] is None
-    assert not (tmp_path / "audit/cleaned.jsonl").exists()
+    assert report["flip_auroc"] > 0.9
 
 
-def test_a_table_with_its_own_columns_stays_readable_once_cleaned(llama, tmp_path):
-    lines = [f"{r['prompt']},{r['chosen']},{r['rejected']},{'ab'[i % 5 == 0]}" for i, r in enumerate(glad_rows(120))]
-    (tmp_path / "votes.csv.gz").write_bytes(gzip.compress("\n".join(["q,x,y,vote", *lines]).encode()))
+def test_the_trainers_flags_for_data_apply(llama, tmp_path):
+    (tmp_path / "votes.csv").write_text("q,x,y,vote\nthe cat,good,bad,a\nthe dog,good,bad,b\nthe end,good,bad,a\n")
     columns = "prompt=q", "a=x", "b=y", "winner=vote"
-    report = audit(
-        llama, tmp_path / "votes.csv.gz", tmp_path / "audit", columns=columns, max_samples=100, max_length=99
-    )
-    args = tyro.cli(offline_dpo_cov.Args, args=shlex.split(report["command"])[2:])
-    assert (args.columns, args.max_samples, args.max_length) == (columns, None, 99) and report["dropped"]
-    assert len(audit_pairs.read(args, offline_dpo_cov.Chat(llama, args))[1]) == 100 - report["dropped"]
-
-
-def test_a_reply_that_is_a_number_keeps_its_spelling_once_cleaned(llama, tmp_path):
-    line = '{"prompt": "the cat", "chosen": 1.50, "rejected": 1.5, "scores": [{"first": 1e3}, null]}\n'
-    (tmp_path / "sums.jsonl").write_text(line)
-    audit(llama, tmp_path / "sums.jsonl", tmp_path / "audit")
-    assert (tmp_path / "audit/cleaned.jsonl").read_text() == line
+    audit(llama, tmp_path / "votes.csv", tmp_path / "audit", columns=columns, max_samples=2)
+    assert {line["row"]: line["chosen"] for line in read_jsonl(tmp_path / "audit/pairs.jsonl")} == {0: "good", 1: "bad"}
 
 
 def test_an_adapter_is_part_of_the_reference(llama, data, tmp_path):
@@ -141,9 +139,10 @@ def test_an_adapter_is_part_of_the_reference(llama, data, tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_a_handful_of_pairs_proves_nothing(gpt2, tmp_path, count):
+def test_a_handful_of_pairs_proves_nothing(gpt2, tmp_path, count, capsys):
     report = audit(gpt2, write_jsonl(tmp_path / "pairs.jsonl", make_rows(count)), tmp_path / "audit")
-    assert not report["reliable"] and report["knobs"] == {"lam": 1, "eta": 0, "omega": 0}
+    printed = capsys.readouterr().out
+    assert "too few" in printed and "The bias is" not in printed
     json.dumps(report, allow_nan=False)
 
 
@@ -163,11 +162,12 @@ def test_bad_input_leaves_no_folder(llama, data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "surest", "lam", "omega", "dropped"),
-    [(0.52, 0.6, 1, 0.02, 0), (0.62, 0.7, 0.5, 0.04, 30), (0.8, 0.9, 1, 0.025, 10), (0.9, 1, 1, 0.02, 0)],
+    ("error", "message"), [(KeyboardInterrupt, "^Stopped"), (torch.OutOfMemoryError, "out of memory.*--pack-tokens")]
 )
-def test_the_rule(accuracy, surest, lam, omega, dropped):
-    estimates = [Estimate(value, value - 0.01, value + 0.01) for value in (0.02, accuracy, surest)]
-    found = audit_pairs.Findings(torch.arange(-40.0, 60), *estimates)
-    assert audit_pairs.choose_knobs(found) == {"lam": lam, "eta": 0, "omega": omega}
-    assert audit_pairs.choose_dropped(found).tolist() == [True] * dropped + [False] * (100 - dropped)
+def test_ctrl_c_and_too_little_memory_get_a_message(llama, data, tmp_path, monkeypatch, error, message):
+    monkeypatch.setattr(sys, "argv", ["", "--model", llama, "--dataset", data, "--output-dir", str(tmp_path)])
+    interrupt(monkeypatch, probe, "read_pairs", 1, error)
+    with pytest.raises(SystemExit, match=message):
+        audit_pairs.cli()
+    audit_pairs.cli()  # the same command then works
+    assert (tmp_path / "audit.json").exists()

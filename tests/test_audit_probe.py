@@ -1,9 +1,11 @@
 import pytest
 import torch
 from helpers import make_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dpo_cov_extras import audit_probe as probe
+from audit_pairs import Args
+from dpo_cov_extras.audit import probe
+from dpo_cov_extras.model.source import Source
+from offline_dpo_cov import Pair
 
 
 def simulate(count=600, bias=0.0, flip_rate=0.0, signal=3.0, seed=0):
@@ -18,7 +20,8 @@ def simulate(count=600, bias=0.0, flip_rate=0.0, signal=3.0, seed=0):
 
 
 def test_features_are_those_of_the_models_own_forward_pass(llama):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
+    source = Source(llama, Args())
+    model, tokenizer = source.load(), source.tokenizer
     cue = tokenizer.encode(probe.CUE)
     good, bad = ([tokenizer.encode(word)[-1] for word in words] for words in (probe.GOOD, probe.BAD))
 
@@ -30,14 +33,14 @@ def test_features_are_those_of_the_models_own_forward_pass(llama):
 
     pairs = [([5, 6], [7, 8, 9], [10]), ([11] * 9, [12], [13, 14] * 6), ([15], [16, 17], [18, 19])]
     expected = torch.stack([alone(prompt, a) - alone(prompt, b) for prompt, a, b in pairs])
+    pairs = [Pair(*ids, 0, 0, {}) for ids in pairs]
     for budget in 1, 60, 4096:
-        torch.testing.assert_close(probe.read_pairs(model, tokenizer, pairs, budget), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(probe.read_pairs(model, source, pairs, budget), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_cue_fits_after_a_pair_that_fills_the_context(tmp_path):
-    name = make_model(tmp_path, "gpt2", max_position_embeddings=32)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    features = probe.read_pairs(model, tokenizer, [([5] * 2, [6] * 30, [7] * 30)], 2048)
+    source = Source(make_model(tmp_path, "gpt2", max_position_embeddings=32), Args())
+    features = probe.read_pairs(source.load(), source, [Pair([5] * 2, [6] * 30, [7] * 30, 0, 0, {})], 2048)
     assert features.isfinite().all() and features.any()
 
 

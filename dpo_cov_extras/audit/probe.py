@@ -5,14 +5,17 @@ Everything here is a difference, chosen minus rejected, so every target is 1 and
 
 import math
 import random
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from dpo_cov_extras.report import wilson_interval
+from dpo_cov_extras.console import progress
+from dpo_cov_extras.model.policy import Pair
+from dpo_cov_extras.model.source import Source
+from dpo_cov_extras.run.report import wilson_interval
 
 CUE, GOOD, BAD = " That was very", (" good", " great", " excellent"), (" bad", " poor", " terrible")
 DEPTH = 0.8  # of the layer that is read: the last ones say more about the next token and less about the text
@@ -21,57 +24,41 @@ PENALTIES = (0.1, 1, 3, 10, 30, 100, 300)  # ridge, in units of a row's mean squ
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval."""
-
     value: float
-    low: float
+    low: float  # of its 95% interval
     high: float
 
 
 @torch.no_grad()
-def read_pairs(
-    model: Any, tokenizer: Any, pairs: Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]], budget: int
-) -> Tensor:
-    """Features of each (prompt, chosen, rejected), [pairs, 2 * width + 1], in passes of about `budget` tokens.
-
-    CUE follows each reply. The features are the mean hidden state of the reply, the state at the end of the cue,
-    and the model's own verdict: how much more it expects a word of GOOD there than a word of BAD.
-    """
-    cue = tokenizer.encode(CUE, add_special_tokens=False)
-    good, bad = ([tokenizer.encode(word, add_special_tokens=False)[-1] for word in words] for words in (GOOD, BAD))
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    jobs = [(row, sign, pair[0], pair[side]) for row, pair in enumerate(pairs) for side, sign in ((1, 1), (2, -1))]
-    jobs.sort(key=lambda job: len(job[2]) + len(job[3]))
-    features, bar = torch.empty(0), tqdm(total=len(jobs), desc="read", unit=" replies", ascii=True, leave=False)
-    while jobs:
-        width = min(len(jobs[-1][2]) + len(jobs[-1][3]) + len(cue), context)
-        batch = [jobs.pop() for _ in range(min(max(budget // int(width), 1), len(jobs)))]
-        texts = [[*prompt, *reply, *cue][-int(width) :] for _, _, prompt, reply in batch]
+def read_pairs(model: Any, source: Source, pairs: Sequence[Pair], budget: int) -> Tensor:
+    """[pairs, features], in passes of about `budget` tokens. A reply's features are its mean hidden state, the state
+    after CUE, and the model's verdict: how much more it expects a word of GOOD there than a word of BAD."""
+    cue = source.tokenizer.encode(CUE, add_special_tokens=False)
+    good, bad = ([source.tokenizer.encode(w, add_special_tokens=False)[-1] for w in words] for words in (GOOD, BAD))
+    replies = [(pair.prompt, reply) for pair in pairs for reply in (pair.chosen, pair.rejected)]
+    texts = [[*prompt, *reply, *cue][-source.context :] for prompt, reply in replies]
+    order, batches, features = sorted(range(len(texts)), key=lambda i: len(texts[i])), [], {}
+    while order:  # the longest first, so that too little memory shows at once
+        batches.append([order.pop() for _ in range(min(max(budget // len(texts[order[-1]]), 1), len(order)))])
+    for batch in progress(batches, "probe"):
         # Padding on the right needs no mask, since a causal model cannot see it.
-        ids = torch.tensor([text + [0] * (int(width) - len(text)) for text in texts], device=model.device)
-        out = model.base_model(input_ids=ids, output_hidden_states=True, use_cache=False)
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(texts[i]) for i in batch], batch_first=True)
+        out = model.base_model(input_ids=ids.to(model.device), output_hidden_states=True, use_cache=False)
         states = out.hidden_states[round(DEPTH * (len(out.hidden_states) - 1))].float()
-        ends = [len(text) - 1 for text in texts]
-        logits = model.get_output_embeddings()(out.last_hidden_state[range(len(texts)), ends]).float()
+        ends = [len(texts[i]) - 1 for i in batch]
+        logits = model.get_output_embeddings()(out.last_hidden_state[range(len(batch)), ends]).float()
         verdicts = logits[:, good].mean(1, keepdim=True) - logits[:, bad].mean(1, keepdim=True)
-        if not len(features):
-            features = torch.zeros(len(pairs), 2 * states.shape[2] + 1)
-        for (row, sign, _, reply), state, end, verdict in zip(batch, states, ends, verdicts):
-            said = state[: end + 1 - len(cue)][-len(reply) :]
-            features[row] += sign * torch.cat([said.mean(0), state[end], verdict]).cpu()
-        bar.update(len(batch))
-    bar.close()
-    return features
+        for i, state, end, verdict in zip(batch, states, ends, verdicts):
+            said = state[: end + 1 - len(cue)][-len(replies[i][1]) :]
+            features[i] = torch.cat([said.mean(0), state[end], verdict]).cpu()
+    return torch.stack([features.pop(i) - features.pop(i + 1) for i in range(0, len(texts), 2)])
 
 
 def fit_logistic(x: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Bradley-Terry weights for the few columns of x, and their standard errors. Rows of a group may be dependent.
-
-    A weak prior keeps a weight finite when its column alone decides every label.
-    """
+    """Bradley-Terry weights for the few columns of x, and their standard errors. Rows of a group may be dependent."""
     scale = x.double().square().mean(0).sqrt().clamp(min=1e-12)
-    x, prior = x.double() / scale, 0.1 * torch.eye(x.shape[1], dtype=torch.double)
-    weights = x.new_zeros(x.shape[1])
+    prior = 0.1 * torch.eye(x.shape[1], dtype=torch.double)  # keeps a weight finite if its column decides every label
+    x, weights = x.double() / scale, prior.new_zeros(x.shape[1])
     for _ in range(30):  # Newton's method
         pull = torch.sigmoid(-x @ weights)
         inverse = torch.linalg.inv(x.T @ (x * (pull * (1 - pull))[:, None]) + prior)
@@ -107,9 +94,13 @@ def fit_probe(features: Tensor, length: Tensor, groups: Tensor) -> tuple[Tensor,
     return w, trend @ w
 
 
-def number_groups(keys: Sequence[Hashable]) -> Tensor:
-    numbers: dict[Hashable, int] = {}
-    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
+def group(pairs: Sequence[Pair]) -> Tensor:
+    """Number the pairs by prompt. If a prompt fills more than a fold, only copies (in either order) go together."""
+    keys: list[object] = [pair.group for pair in pairs]
+    if max(Counter(keys).values()) > len(pairs) / FOLDS:
+        keys = [(pair.group, frozenset(map(tuple, (pair.chosen, pair.rejected)))) for pair in pairs]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return torch.tensor([numbers[key] for key in keys])
 
 
 def out_of_fold_margins(features: Tensor, length: Tensor, groups: Tensor, seed: int) -> Tensor:
@@ -132,19 +123,17 @@ def length_bias(margins: Tensor, length: Tensor, groups: Tensor) -> Estimate:
 
 
 def agreement(margins: Tensor, groups: Tensor) -> Estimate:
-    """The share of labels that the margins agree with, a tie being half. Wilson's interval, widened for groups.
-
-    It counts half the rows: each label both trains and is tested, which on random labels doubles the variance.
-    """
+    """The share of labels that the margins agree with, a tie being half. Wilson's interval, widened for groups."""
     agrees = (margins.sign() + 1) / 2
     p, n = agrees.mean().item(), float(len(agrees))
     spread = torch.zeros(int(groups.max()) + 1).index_add(0, groups, agrees - p).square().sum().item()
     n = min(n, n * n * p * (1 - p) / spread) if spread else len(groups.unique())
+    # Count half the rows: each label both trains and is tested, which on random labels doubles the variance.
     return Estimate(p, *wilson_interval(p, max(round(n / 2), 1)))
 
 
-def auroc(margins: Tensor, flipped: Tensor) -> float:
+def auroc(margins: Tensor, flipped: Tensor) -> float | None:
     """The chance that a flipped pair has a lower margin than one that is not, a tie being half."""
     others = margins[~flipped].sort().values
     below = sum(torch.searchsorted(others, margins[flipped], right=right).double().mean() for right in (False, True))
-    return 1 - float(below) / (2 * len(others))
+    return 1 - float(below) / (2 * len(others)) if 0 < len(others) < len(margins) else None
