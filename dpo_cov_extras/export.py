@@ -26,7 +26,7 @@ from dpo_cov_extras.console import progress, require, say
 from dpo_cov_extras.data.templates import Template
 from dpo_cov_extras.flags import ModelFlags
 from dpo_cov_extras.model import quantized, saving
-from dpo_cov_extras.model.source import DTYPES, Source, pick_device
+from dpo_cov_extras.model.source import DTYPES, Source
 from dpo_cov_extras.storage import atomic, read_lines
 
 Texts = list[tuple[list[int], list[int]]]  # prompts, each with a reply
@@ -117,7 +117,7 @@ def start_of(source: Source) -> Source | None:
 
 
 def base_of(source: Source) -> Source:
-    """The checkpoint that came before every adapter, and before every full run, since those are saved in fp32."""
+    """The checkpoint that came before every adapter, and before every full run, since those may be saved in fp32."""
     earlier = Source(source.base, flags()) if source.adapter else start_of(source)
     return base_of(earlier) if earlier else source
 
@@ -126,11 +126,10 @@ def load(source: Source) -> Any:
     """On the CPU and as stored, so that the layers are mapped from their files. What lies outside them is in fp32."""
     from dpo_cov_extras.model import loading
 
-    source.device, dtype = torch.device("cpu"), "auto"
-    if source.four_bit or source.stored_method:  # the weights that training saw depend on its precision
-        dtype = pick_device(source.trained_with.get("dtype", "auto"))[1]
+    source.device, is_quantized = torch.device("cpu"), source.four_bit or source.stored_method
+    trained_in = source.trained_with.get("dtype", "auto") if is_quantized else "auto"  # it decides the 4-bit values
     with source.loading():
-        model = loading.load_base(source, "CausalLM", dtype)
+        model = loading.load_base(source, "CausalLM", DTYPES.get(trained_in, "auto"))
         if hasattr(model, "hf_quantizer"):
             quantized.dequantize(model)
         inside = {weight for layer in layers_of(model) for weight in layer.parameters()}
