@@ -53,8 +53,8 @@ class Writer:
         live = [(job, random.Random(job[2]), Reply(ids=[], logp=0.0)) for job in jobs]
         inputs = left_padded(prompts, model.device)
         if as_tree:
-            past: dict[str, Any] = {"past_key_values": DynamicCache(config=model.config)}
-            logits = packed.head_logits(model, packed.last_states(model, prompts, *past.values()))
+            past: dict[str, Any] = {"cache": DynamicCache(config=model.config)}
+            logits = packed.head_logits(model, packed.last_states(model, prompts, past["cache"]))
         else:
             logits, past = step(model, inputs)
         while True:

@@ -9,6 +9,7 @@ from helpers import chat_of, make_model, reply_logp
 from dpo_cov_extras.fast import attention
 from dpo_cov_extras.sampling import Writer, next_token_logits
 
+pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
 MODELS = {
     "gpt2": {},
     "mistral": {"sliding_window": 4},

@@ -80,7 +80,7 @@ def unpacked_logps(model: Any, pairs: Sequence[Tokens]) -> Tensor:
 def last_states(model: Any, texts: Sequence[list[int]], cache: Any = None) -> Tensor:
     """The state of each text's last token. An empty `cache` is filled as by a batch that is padded on the left."""
     tree, row = Tree(texts, model.device), None if cache is None else hf.DynamicCache()
-    states = tree_states(model, tree, past_key_values=row)
+    states = tree_states(model, tree, cache=row)
     if row is not None:
         index = tree.tensor([[0] * (tree.longest - len(places)) + places for places in tree.places])
         for number, layer in enumerate(list[Any](row.layers)):
@@ -166,7 +166,7 @@ def tree_states(model: Any, tree: Tree, **more: Any) -> Tensor:
 def hidden_states(model: Any, **row: Any) -> Tensor:
     """[tokens, width]: what the model's head would be given."""
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return language_model.base_model(**row, use_cache=row.get("past_key_values") is not None)[0][0]
+    return language_model.base_model(**row, use_cache=row.get("cache") is not None)[0][0]
 
 
 def text_config(model: Any) -> Any:
