@@ -97,6 +97,13 @@ def test_without_a_template_the_tokens_are_the_tokenizers(gpt2, tmp_path, prompt
         assert asked + answer == [*chat.tokenizer(text + rest).input_ids, chat.tokenizer.eos_token_id]
 
 
+def test_a_cut_that_another_caller_asked_for_does_not_linger(llama):
+    chat = chat_of(llama)
+    whole = chat.tokenize("the cat sat on a mat")
+    assert len(chat.tokenizer("the cat sat on a mat", truncation=True, max_length=2).input_ids) == 2 < len(whole)
+    assert chat.tokenize("the cat sat on a mat") == whole
+
+
 def test_a_typed_control_token_gains_no_space(tmp_path):
     chat = sentencepiece_model(tmp_path)
     asked, _ = chat.encode({"prompt": "I </s> am"})

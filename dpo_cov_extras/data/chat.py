@@ -76,11 +76,8 @@ class Chat(Template):
 
 def shows(text: str, part: str) -> bool:
     """Whether a template's text holds `part`, give or take white space and JSON's escapes."""
-    if part.strip() in text:
-        return True
-    squeezed = "".join(text.split())
-    forms = part, json.dumps(part, ensure_ascii=False)[1:-1], json.dumps(part)[1:-1]
-    return any("".join(form.split()) in squeezed for form in forms)
+    forms = (json.dumps(part, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True))
+    return part.strip() in text or any("".join(form.split()) in "".join(text.split()) for form in (part, *forms))
 
 
 def call_parts(turn: dict[str, Any]) -> Iterator[str]:

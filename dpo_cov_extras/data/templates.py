@@ -3,7 +3,7 @@
 import json
 import re
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,6 @@ class Template:
         self.tokenizer, self.context = tokenizer, _ = self.source.tokenizer, self.source.context
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.control = re.compile("|".join(map(re.escape, sorted(controls - {"<think>", "</think>"}))) or BREAK)
-        self.raw_ids = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         self.recent_ids, added = lru_cache(self.raw_ids), tokenizer.encode("a")
         self.lead: list[int] = added[: added.index(self.raw_ids("a")[0])]  # what tokenizer(text) puts first: BOS
         self.bos = "".join(tokenizer.convert_ids_to_tokens(self.lead))
@@ -42,6 +41,7 @@ class Template:
         with blame(f"the chat template of {args.chat_template or name}"):
             choose(self, args.chat_template, args.thinking)
             self.wants_parts = QUESTION["content"] not in self.render([QUESTION])
+            self.opening = self.render([QUESTION])  # the generation prompt of a stand-in question
 
     def render(self, messages: Messages, ask: bool = True, **options: Any) -> str:
         """The text of a chat, ready for a reply if `ask`. A control token typed in a message is broken into text."""
@@ -64,11 +64,6 @@ class Template:
         return self.control.sub(lambda t: t[0][0] + BREAK + t[0][1:], value) if isinstance(value, str) else value
 
     @cached_property
-    def opening(self) -> str:
-        """The generation prompt of a stand-in question."""
-        return self.render([QUESTION])
-
-    @cached_property
     def ending(self) -> tuple[str, str]:
         """What the template writes after a reply, and the terminator: that up to a control token, or else EOS."""
         tail = self.render([QUESTION, {"role": "assistant", "content": "<reply>"}], False).partition("<reply>")[2]
@@ -80,6 +75,12 @@ class Template:
         own = model.generation_config.eos_token_id
         ids = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
         return [i for i in dict.fromkeys(ids + self.tokenize(self.ending[1])[-1:]) if i is not None]
+
+    def raw_ids(self, text: str) -> list[int]:
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        if not core or core.truncation or core.padding:  # another caller has left them on
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return core.encode_batch_fast([text], add_special_tokens=False)[0].ids  # quicker, as it finds no offsets
 
     def tokenize(self, text: str, after: str = "") -> list[int]:
         """The ids of a text, or with `after` those that it has when it follows that text."""
