@@ -12,7 +12,7 @@ from dpo_cov_extras.flags import TrainerFlags
 def read_rows(args: TrainerFlags) -> Iterator[dict[str, Any]]:
     """The rows of --dataset, as they were saved. One that is malformed stops the run, and unused columns are named."""
     unused: set[str] = set()
-    for number, row in enumerate(progress(raw_rows(args), "read", unit=" rows", delay=2)):
+    for number, row in enumerate(progress(raw_rows(args), "read", unit=" rows")):
         with blame(f"{args.dataset}, row {number}"), suppress(shapes.Skip):
             if new := shapes.parse(row, args.columns).unused - unused:
                 say(f"{args.dataset}: unused columns: {', '.join(sorted(new))} (from row {number})")
