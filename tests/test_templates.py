@@ -228,7 +228,13 @@ def test_tools_calls_and_reasoning_go_through_whole(texts):
     written = '{"name": "add", "arguments": {"n": 3}}<|im_end|>'
     assert prompt.startswith('[{"type": "function", "function": {"name": "add", "parameters": {"minimum": 1.5}}}]')
     assert f"{written}\n<|im_start|>tool\n4" in prompt and chosen == "<think>hm</think>" + written
-    for part, message in ({"tools": [tool]}, "drops the tools"), ({"chosen": [call]}, "calls a tool"):
+    words = "add n"  # the call's own, which must not pass for it
+    dropped = {
+        "drops the tools": {"tools": [tool], "prompt": words},
+        "drops a tool call": {"prompt": [said("user", words), call, said("tool", "4")]},
+        "calls a tool": {"chosen": [call | {"content": words}]},
+    }
+    for message, part in dropped.items():
         with pytest.raises(SystemExit, match=message):
             texts(CHATML, part)
 

@@ -2,9 +2,8 @@
 
 import re
 import shlex
-from typing import Any
 
-from dpo_cov_extras.data.shapes import QUESTION_PARTS, Skip, read_winner
+from dpo_cov_extras.data.shapes import QUESTION_PARTS, Row, Skip, read_winner
 
 ADVICE = {  # by words of the cause
     "template": "Mend the rows, or pass another --chat-template.",
@@ -14,12 +13,12 @@ ADVICE = {  # by words of the cause
 }
 
 
-def explain(cause: str, row: dict[str, Any]) -> str:
+def explain(cause: str, row: Row) -> str:
     mend = next((advice for words, advice in ADVICE.items() if words in cause), None)
     return mend or f"Row 0 has the columns {list(row)}. {remedy(row, cause)}"
 
 
-def remedy(row: dict[str, Any], cause: str) -> str:
+def remedy(row: Row, cause: str) -> str:
     row = {key.strip().lower(): value for key, value in row.items()}
     if row.keys() & {"data", "train", "0"} and cause == "no prompt":
         return "If the rows are inside it, save them alone, one a line (in pandas, orient='records', lines=True)."
@@ -33,7 +32,7 @@ def remedy(row: dict[str, Any], cause: str) -> str:
     return f"{expected}. --columns can say which is which, and a table's first line must be its header."
 
 
-def guess_columns(row: dict[str, Any]) -> dict[str, str]:
+def guess_columns(row: Row) -> dict[str, str]:
     def named(pattern: str, among: list[str]) -> list[str]:
         return [key for key in among if re.search(pattern, key)]
 

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from functools import lru_cache
 
 from dpo_cov_extras.console import say
 from dpo_cov_extras.data import shapes
-from dpo_cov_extras.data.shapes import Example, Skip
+from dpo_cov_extras.data.shapes import Example, Messages, Row, Skip
 from dpo_cov_extras.data.templates import BREAK, QUESTION, Template
 from dpo_cov_extras.flags import TrainerFlags
 
@@ -23,18 +22,22 @@ class Chat(Template):
     def __init__(self, args: TrainerFlags) -> None:
         super().__init__(args.model, args)
         self.columns, self.has_warned = args.columns, False
-        self.outlines: dict[str, str] = {}  # each sequence of roles, rendered with numbers in place of its messages
+        self.outline = lru_cache(lambda turns, tools: self.render(json.loads(turns), tools=json.loads(tools) or None))
 
-    def parse(self, row: dict[str, Any]) -> Example:
+    def parse(self, row: Row) -> Example:
         return shapes.parse(row, self.columns)
 
-    def encode(self, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
+    def encode(self, row: Row) -> tuple[list[int], list[list[int]]]:
         """The ids of the prompt, and of each reply that the row has. The template is checked, not trusted."""
         example = self.parse(row)
         if any(self.is_templated(turn["content"]) for turn in example.prompt + example.replies):
             raise Skip("the template would wrap text that has been through a template; give raw messages")
         text = self.render(example.prompt, tools=example.tools)
-        self.check_prompt(text.replace(BREAK, ""), example)
+        check_prompt(text.replace(BREAK, ""), example.prompt, example.tools or [])
+        # The words of a part that was dropped may stand elsewhere too, so the check is repeated with numbers for words.
+        turns = [numbered(turn, i) for i, turn in enumerate(example.prompt)]
+        tools = [named(tool, "tool_0") for tool in example.tools or []]
+        check_prompt(self.outline(json.dumps(turns, default=str), json.dumps(tools, default=str)), turns, tools)
         gap = " " if len(example.prompt) > 1 and not self.tokenizer.chat_template else ""  # after "assistant:"
         written = [gap + reply_text(self, reply) for reply in example.replies]
         if any(not part.isascii() and re.search("[\ud800-\udfff]", part) for part in (text, *written)):
@@ -56,22 +59,25 @@ class Chat(Template):
         rest = text[mark.end() :] if mark and mark[0] in str(self.tokenizer.chat_template) else ""
         return bool(is_chat or (rest[:1] not in " ,.:?" and self.control.search(rest)) or HEADER.match(text))
 
-    def check_prompt(self, text: str, example: Example) -> None:
-        """Skip a row whose generation prompt lacks any of it. Inference drops earlier reasoning too, so that may go."""
-        # A turn's words may also stand elsewhere in the text, so its place is checked with a number.
-        numbered = [turn | {"content": turn["content"] and f"(turn {i})"} for i, turn in enumerate(example.prompt)]
-        key = str([bool(example.tools), *((turn["role"], turn["content"], *turn) for turn in numbered)])
-        if key not in self.outlines:
-            self.outlines[key] = self.render(numbered, tools=example.tools)
-        if not all(shows(text, str(tool["function"].get("name", ""))) for tool in example.tools or []):
-            raise Skip("the template drops the tools")
-        for turn, number in zip(example.prompt, numbered):
-            content = turn["content"].rpartition("</think>")[2] if turn["role"] == "assistant" else turn["content"]
-            content = re.sub(r"/(no_)?think\b", "", content) if content not in text else content  # a switch, for some
-            if number["content"] not in self.outlines[key] or not shows(text, content):
-                raise Skip(f"the template drops a turn of the {turn['role']}")
-            if not all(shows(text, part) for part in call_parts(turn)):
-                raise Skip("the template drops a tool call")
+
+def check_prompt(text: str, prompt: Messages, tools: list[Row]) -> None:
+    """Skip a row whose generation prompt lacks any of it. Inference drops earlier reasoning too, so that may go."""
+    parts = [("the tools", str(tool["function"].get("name", ""))) for tool in tools]
+    for turn in prompt:
+        content = turn["content"].rpartition("</think>")[2] if turn["role"] == "assistant" else turn["content"]
+        content = re.sub(r"/(no_)?think\b", "", content) if content not in text else content  # a switch, for some
+        parts += [(f"a turn of the {turn['role']}", content), *(("a tool call", part) for part in call_parts(turn))]
+    if dropped := [what for what, part in parts if not shows(text, part)]:
+        raise Skip(f"the template drops {dropped[0]}")
+
+
+def numbered(turn: Row, i: int) -> Row:
+    calls = {"tool_calls": [named(call, f"call_{i}_") for call in turn["tool_calls"]]} if "tool_calls" in turn else {}
+    return turn | calls | {"content": turn["content"] and f"(turn {i})"}
+
+
+def named(tool: Row, name: str) -> Row:
+    return tool | {"function": tool["function"] | {"name": name}}
 
 
 def shows(text: str, part: str) -> bool:
@@ -80,14 +86,13 @@ def shows(text: str, part: str) -> bool:
     return part.strip() in text or any("".join(form.split()) in "".join(text.split()) for form in (part, *forms))
 
 
-def call_parts(turn: dict[str, Any]) -> Iterator[str]:
-    for call in turn.get("tool_calls", []):
-        yield call["function"]["name"]
-        if isinstance(arguments := call["function"]["arguments"], dict):
-            yield from (part for item in arguments.items() for part in item if isinstance(part, str))
+def call_parts(turn: Row) -> list[str]:
+    calls = [call["function"] for call in turn.get("tool_calls", [])]
+    items = [item for call in calls if isinstance(call["arguments"], dict) for item in call["arguments"].items()]
+    return [call["name"] for call in calls] + [part for item in items for part in item if isinstance(part, str)]
 
 
-def reply_text(chat: Template, reply: dict[str, Any]) -> str:
+def reply_text(chat: Template, reply: Row) -> str:
     """A reply as the model would write it after the generation prompt, with its terminator.
 
     It is rendered after a stand-in question, since some templates move earlier turns once a reply follows them.
@@ -115,7 +120,8 @@ def reply_text(chat: Template, reply: dict[str, Any]) -> str:
     text = whole[len(shared) :]
     if is_closed and "</think>" in text:
         text = text.rpartition("</think>")[2].lstrip("\n")
-    if QUESTION["content"] in shared and is_whole(text):
+    keeps_calls = "tool_calls" not in reply or "call_0_" in chat.render([QUESTION, numbered(reply, 0)], ask=False)
+    if QUESTION["content"] in shared and keeps_calls and is_whole(text):
         if text.endswith(tail):
             return text.removesuffix(tail) + terminator
         ends = [token.end() for token in chat.control.finditer(text)]  # a tool call may have an end of its own

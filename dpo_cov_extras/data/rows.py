@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from dpo_cov_extras.console import blame, fail, progress, require, say
 from dpo_cov_extras.data import advice, files, shapes
 from dpo_cov_extras.flags import TrainerFlags
 
 
-def read_rows(args: TrainerFlags) -> Iterator[dict[str, Any]]:
+def read_rows(args: TrainerFlags) -> Iterator[shapes.Row]:
     """The rows of --dataset, as they were saved. One that is malformed stops the run, and unused columns are named."""
     unused: set[str] = set()
     for number, row in enumerate(progress(raw_rows(args), "read", unit=" rows")):
@@ -20,7 +19,7 @@ def read_rows(args: TrainerFlags) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def raw_rows(args: TrainerFlags) -> Iterator[dict[str, Any]]:
+def raw_rows(args: TrainerFlags) -> Iterator[shapes.Row]:
     with blame(args.dataset):
         for row in files.read_rows(args.dataset, args.split, args.dataset_config):
             yield row if isinstance(row, dict) else {"prompt": row}

@@ -15,10 +15,8 @@ Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
 QUESTION_PARTS = "instruction", "prompt", "question", "context", "input"  # joined in this order
-REPLY_NAMES = {
-    "chosen": ("chosen", "chosen_response", "preferred_output", "chosen_messages"),
-    "rejected": ("rejected", "rejected_response", "non_preferred_output", "rejected_messages"),
-}
+CHOSEN = "chosen", "chosen_response", "preferred_output", "chosen_messages"
+REJECTED = "rejected", "rejected_response", "non_preferred_output", "rejected_messages"
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "prompter": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatbot", "ai", "tool_call", "function_call"), "assistant")
 ROLES |= dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response", "function_response"), "tool")
@@ -44,7 +42,7 @@ def parse(columns: Row, renamed: Sequence[str] = ()) -> Example:
         row |= {key: value for key, value in row.pop("input").items() if value}
     if row.keys() & {"image", "images", "video", "videos", "audio", "audios"}:
         raise Skip("it holds more than text")
-    found = {side: [name for name in names if name in row] for side, names in REPLY_NAMES.items()}
+    found = {names[0]: [name for name in names if name in row] for names in (CHOSEN, REJECTED)}
     values = {side: row.pop(names[0]) for side, names in found.items() if names}
     lead = [as_messages(row.pop("system", None) or row.pop("system_prompt", []), "system"), take_history(row)]
     has_chats = isinstance(values.get("chosen"), list) and len(values["chosen"]) > 1
@@ -116,8 +114,7 @@ def rename(row: Row, columns: Sequence[str]) -> Row:
         names["chosen"], names["rejected"] = (names["a"], names["b"]) if first_won else (names["b"], names["a"])
     renamed = {key: value for key, value in row.items() if key not in names.values() and key not in names}
     renamed |= {f"{key} (replaced)": True for key in names if key in row and key not in names.values()}
-    kept = {meaning: name for meaning, name in names.items() if meaning not in ("a", "b", "winner")}
-    return renamed | {meaning: row[name] for meaning, name in kept.items() if name in row}
+    return renamed | {key: row[name] for key, name in names.items() if name in row and key not in ("a", "b", "winner")}
 
 
 def read_winner(value: Any, labels: str, a: str, b: str) -> bool:
@@ -192,9 +189,8 @@ def take_question(row: Row, use_messages: bool) -> tuple[str, Messages]:
     parts: list[str] = []
     for name in QUESTION_PARTS:
         if name in row and row[name] not in parts:  # a copy of an earlier column stays unused
-            value = row.pop(name)
-            is_passages = name == "context" and isinstance(value, list)
-            parts += map(as_text, value) if is_passages else [as_text(value, f"'{name}'")]
+            is_passages = name == "context" and isinstance(row[name], list)
+            parts += map(as_text, row.pop(name)) if is_passages else [as_text(row.pop(name), f"'{name}'")]
     text = "\n\n".join(parts)
     if re.match(r"\s*Human:.*\n\nAssistant: ?$|\n\nHuman:.*\n\nAssistant:", text, re.DOTALL):
         return "prompt", split_transcript(text)
