@@ -122,18 +122,19 @@ def sweep(bandit: Bandit, duels: Tensor, knobs: dict[str, float]) -> list[tuple[
 
 def study(setting: Setting, seed: int, seeds: int) -> dict[str, Any]:
     """Tune each method on one set of bandits and score it on another."""
-    reported, tuning = make_problem(setting, 2 * seed, seeds), make_problem(setting, 2 * seed + 1, seeds)
-    mean_gap = functools.cache(lambda **knobs: score(*tuning, **knobs).mean().item())
+    bandit, duels = make_problem(setting, 2 * seed, seeds)
+    tuning_bandit, tuning_duels = make_problem(setting, 2 * seed + 1, seeds)
+    mean_gap = functools.cache(lambda **knobs: score(tuning_bandit, tuning_duels, **knobs).mean().item())
     chosen = {method: tune(mean_gap, METHODS[method]) for method in setting.methods}
-    gaps = {method: score(*reported, **knobs) for method, knobs in chosen.items()}
+    gaps = {method: score(bandit, duels, **knobs) for method, knobs in chosen.items()}
     return {
-        "untrained": interval(reported[0].gap(reported[0].ref_logp)),
-        "untuned_dpo": interval(score(*reported)),
+        "untrained": interval(bandit.gap(bandit.ref_logp)),
+        "untuned_dpo": interval(score(bandit, duels)),
         "tuned": {
             method: {"hyper": chosen[method], **interval(gap), "minus_dpo": interval(gap - gaps["DPO"])}
             for method, gap in gaps.items()
         },
-        "by_beta": {method: sweep(*reported, chosen[method]) for method in ("DPO", setting.drawn) if method},
+        "by_beta": {method: sweep(bandit, duels, chosen[method]) for method in ("DPO", setting.drawn) if method},
     }
 
 
