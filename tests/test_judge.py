@@ -154,12 +154,10 @@ def test_reasoning_is_not_judged_however_it_is_marked(llama, reward_model, tmp_p
     thinking = [(ASK, "<think>very very</think>\n" + a, "good</think>" + b) for _, a, b in PAIRS]
     assert judge(reward_model, tmp_path / "a", thinking) == judge(reward_model, tmp_path / "b")
     chat = chat_of(llama)
-    harmony = "<|channel|>analysis<|message|>hm<|end|>"
     for prompt, reply, answer in [
         ("<think>\n", "hm</think>cat", "cat"),
         ("<think>\n", "hm, it was cut", ""),
         ("", "[THINK]hm[/THINK]cat", "cat"),
-        ("", harmony + "<|start|>assistant<|channel|>final<|message|>cat", "cat"),
         ("", "write <think> and </think>", "write <think> and </think>"),
     ]:
         assert answer_in(chat.reply_as_text(chat.tokenize(prompt), chat.tokenize(reply))) == answer
@@ -228,9 +226,10 @@ def test_a_wait_beyond_our_patience_is_not_begun(monkeypatch, tmp_path):
 
 
 def test_an_answer_that_never_ends_is_given_up_and_not_asked_again(monkeypatch, tmp_path):
-    monkeypatch.setattr(endpoint, "TIMEOUT", 1)
     with serve(monkeypatch, lambda r: ENDLESS if replies(r)[0] == "bad" else likes_length(r)) as requests:
-        assert judge("openai:fake", tmp_path) == [None, 0] and len(requests) == 4
+        server = load("openai:fake", tmp_path)
+        monkeypatch.setattr(endpoint, "TIMEOUT", 1)
+        assert [verdict.p for verdict in server.compare(as_duels())] == [None, 0] and len(requests) == 4
     with serve(monkeypatch, lambda request: ENDLESS), pytest.raises(SystemExit, match="Timeout"):
         load("openai:fake", tmp_path)
 

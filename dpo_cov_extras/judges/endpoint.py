@@ -137,7 +137,7 @@ class Endpoint(Pairwise):
             except KeyboardInterrupt:  # keep the answers that are already being paid for
                 stop.set()
                 with suppress(multiprocessing.TimeoutError):
-                    yield from (answer for answer in iter(lambda: answers.next(GRACE), None) if answer[1] is not None)
+                    yield from ((job, p) for job, p in iter(lambda: answers.next(GRACE), None) if p is not None)
                 raise
 
 

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ class FunctionJudge:
         Path(self.stubs.name, module, "__init__.py").write_text(STUB.format(str(self.file), str(self.file.parent)))
         sys.path += [self.stubs.name, str(self.file.parent), os.getcwd()]
         sys.modules.pop(module, None)
-        self.function: Any = getattr(importlib.import_module(module), name, None)
+        self.function = cast(Callable[..., Any], getattr(importlib.import_module(module), name, None))
         require(callable(self.function), f"{file} has no function '{name}': pass --judge FILE.py:FUNCTION")
         self.signature, self.names, self.wants_chats = inspect.signature(self.function), set[str](), False
 
