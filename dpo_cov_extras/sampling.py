@@ -53,10 +53,10 @@ class Writer:
         live = [(job, random.Random(job[2]), Reply(ids=[], logp=0.0)) for job in jobs]
         inputs = left_padded(prompts, model.device)
         if as_tree:
-            past: dict[str, Any] = {"cache": DynamicCache(config=model.config)}
-            logits = packed.head_logits(model, packed.last_states(model, prompts, past["cache"]))
+            cache = DynamicCache(config=model.config)
+            logits = packed.head_logits(model, packed.last_states(model, prompts, cache))
         else:
-            logits, past = step(model, inputs)
+            logits, cache = step(model, inputs)
         while True:
             picks, logps = self.pick(logits, [rng.random() for _, rng, _ in live])
             keep = []  # a reply leaves the batch when it ends
@@ -70,12 +70,12 @@ class Writer:
             if not keep:
                 return
             rows, ids = send([keep, [picks[row] for row in keep]], model.device)
-            for state in past.values() if len(keep) < len(live) else ():
-                state.reorder_cache(rows)
+            if len(keep) < len(live):
+                cache.reorder_cache(rows)
             mask, positions = F.pad(inputs["attention_mask"], (0, 1), value=1), inputs["position_ids"][:, -1:] + 1
             inputs = {"input_ids": ids[:, None], "attention_mask": mask[rows], "position_ids": positions[rows]}
             live = [live[row] for row in keep]
-            logits, past = step(model, inputs | past)
+            logits, cache = step(model, inputs | {"cache": cache})
 
     def pick(self, logits: Tensor, draws: list[float]) -> tuple[list[int], list[float]]:
         """A token for each row of logits and its uniform draw, and the token's log-prob."""
@@ -90,12 +90,12 @@ class Writer:
         return list(map(int, tokens)), logps
 
 
-def step(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """The last logits from the model's own forward pass, and its cache under the name that it has for it."""
-    from transformers import Cache
-
+def step(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """The last logits from the model's own forward pass, and its cache."""
+    if "cache" in inputs and model.config.model_type in ("mamba", "falcon_mamba"):
+        inputs = inputs | {"attention_mask": None}  # they would repeat the new token for each entry of the mask
     out = model(**inputs, use_cache=True, logits_to_keep=1)
-    return out.logits[:, -1].float(), {name: value for name, value in out.items() if isinstance(value, Cache)}
+    return out.logits[:, -1].float(), out.cache
 
 
 @torch.no_grad()

@@ -484,7 +484,9 @@ def test_an_update_far_below_the_rounding_survives_on_average(kind, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind, options", [("llama", {}), ("gpt2", {}), ("lfm2", {}), ("falcon_h1", OWN_HEAD)])
 def test_on_every_path_16_bits_show_the_margin_that_fp32_learns_in_a_small_step(kind, options, dtype):
-    pairs, options = random_pairs([(4, 60, 60)] * 12), options | {"initializer_range": 0.1}
+    rng, options = random.Random(0), options | {"initializer_range": 0.1}
+    tokens = range(290), range(2), range(2, 4)  # one taste in all pairs, so that the margin stands out of the noise
+    pairs = [Probe(*(rng.choices(some, k=30) for some in tokens)) for _ in range(24)]
     model = tiny_model(kind, dtype=dtype, lora={"exclude_modules": ["out_proj", "conv1d"]}, **options)
     for name, weight in model.named_parameters():
         weight.data *= "lora_B" not in name
@@ -500,6 +502,6 @@ def test_on_every_path_16_bits_show_the_margin_that_fp32_learns_in_a_small_step(
     before, tokens = margins(), plain_logps(exact, pairs)
     (tokens[:, 0] - tokens[:, 1]).sum().backward()
     for weight, twin in zip(trainable(model), trainable(exact)):
-        weight.data = twin.data = twin.data + torch.finfo(dtype).eps / 20 * twin.grad.sign()
+        weight.data = twin.data = twin.data + torch.finfo(dtype).eps / 40 * twin.grad.sign()
     in_16_bits, in_fp32 = margins() - before
     assert 0.85 < in_16_bits / in_fp32 < 1.15

@@ -14,8 +14,10 @@ MODELS = {
     "gpt2": {},
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},  # the one that cannot be packed
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {},
 }
+UNPACKED = "lfm2", "mamba"
 OPENING = list(range(20, 32))
 TEXTS = [[7, 8], OPENING, [*OPENING, 40, 41], [9] * 5, [*OPENING[:7], 50], OPENING]  # 22 distinct openings
 
@@ -60,7 +62,7 @@ def test_a_sample_in_a_batch_is_what_its_seed_draws_alone(tmp_path, monkeypatch,
         assert reply["finished"] or len(reply["ids"]) == most
         assert reply["ids"] == plain_sample(untouched, prompt, len(reply["ids"]), seed)
         assert reply["logp"] == pytest.approx(reply_logp(untouched, prompt, reply["ids"]), abs=1e-3)
-    assert shapes[shapes.index((6, 1)) - 1] == ((6, 14) if kind == "lfm2" else (1, 22))
+    assert shapes[shapes.index((6, 1)) - 1] == ((6, 14) if kind in UNPACKED else (1, 22))
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -70,7 +72,7 @@ def test_a_judge_reads_each_opening_once_and_gets_its_own_logits(tmp_path, kind)
     shapes, found = watch_inputs(model), dict(next_token_logits(model, TEXTS))
     for place, text in enumerate(TEXTS):
         assert torch.allclose(found[place], untouched(torch.tensor([text])).logits[0, -1], atol=1e-4)
-    assert shapes[-1] == ((6, 14) if kind == "lfm2" else (1, 22))
+    assert shapes[-1] == ((6, 14) if kind in UNPACKED else (1, 22))
     shapes.clear()
     assert len(list(next_token_logits(model, TEXTS))) == 6 and len(shapes) == 1  # and the check is not made again
 
