@@ -211,7 +211,7 @@ def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Resu
     if rival:
         opponent = generate(models[-1], models[-1].name, tasks, results, args)
     contestants = []
-    for model in models[: len(args.model)]:  # runs share their random numbers, which steadies the gaps between them
+    for model in models[: len(args.model)]:  # runs share their noise, which steadies their gaps; a baseline must not
         noise = "" if model.flags and not (rival and model.name == models[-1].name) else model.name
         rows = generate(model, noise, tasks, results, args)
         contestants.append((model.name, rows, describe_run(model, tasks, args) if judge and model.flags else {}))
@@ -220,7 +220,7 @@ def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Resu
 
 
 def make_job(model: Model, noise: str, task: dict[str, Any], args: Args) -> tuple[list[int], int, str]:
-    """The prompt's ids, cut from the left down to half the context; the most new tokens; and the reply's seed."""
+    """The prompt's ids, cut from the left down to half the context; the most new tokens; and a seed."""
     room = max(model.context - args.max_new_tokens, model.context // 2)
     ids = model.encode([{"role": "user", "content": task["instruction"]}], room)
     return ids, min(args.max_new_tokens, model.context - len(ids)), f"{args.seed} {noise} {task['instruction']}"
@@ -267,7 +267,7 @@ def as_verdicts(name: str, rows: Rows, columns: dict[str, Any] | None = None) ->
     for number, row in enumerate(rows):
         where = f"the annotations of {name}, row {number}"
         is_whole = "preference" in row and None not in map(row.get, needed) and row[needed[0]] != ""
-        require(is_whole, f"{where}: has {list(row)}, but needs {[*needed, 'preference']}, the first not empty")
+        require(is_whole, f"{where}: has {list(row)}, but needs {needed}, not empty, and 'preference'")
         has_failed = str(row["preference"]).strip().lower() in ("", "none", "nan")
         preference = math.nan if has_failed else as_number(row["preference"], where)
         key, *sides = (as_number(row[column], where) if is_short else str(row[column]) for column in needed)
@@ -277,7 +277,7 @@ def as_verdicts(name: str, rows: Rows, columns: dict[str, Any] | None = None) ->
     require(is_on_scale, f"{name}: a preference lies between 1 and 2, and a tie is 1.5; add 1 to labels of 0 and 1")
     opponents = {str(row.get("generator_1") or (OFFICIAL_BASELINE if is_short else "baseline")) for row in rows}
     is_mixed = opponents == {"baseline"} and any(len({row[1] for row in repeats}) > 1 for repeats in entries.values())
-    require(len(opponents) == 1 and not is_mixed, f"{name} meets several baselines: give each its own table")
+    require(len(opponents) == 1 and not is_mixed, f"{name} meets several baselines {opponents}: score each apart")
     table = []
     for repeats in entries.values():  # an instruction counts once, however often it was judged
         judged = [[preference or 1.5, *lengths] for preference, *lengths in repeats if not math.isnan(preference)]

@@ -93,6 +93,5 @@ def draw_runs(part: Any, runs: Rows) -> None:
         by_length.errorbar(run["avg_length"], rate, bar, label=label, **style)
     by_kl.set(xlabel="KL from the reference (nats a reply), with 2 standard errors", ylabel="raw win rate (%)")
     by_length.set(xlabel="mean length (characters)")
-    part.legend(
-        loc="outside lower center", ncols=3 if max(len(run["flags"]) for run in runs) < 36 else 1, frameon=False
-    )
+    widest = max(map(len, by_length.get_legend_handles_labels()[1]), default=0)
+    part.legend(loc="outside lower center", ncols=max(100 // (widest + 10), 1), frameon=False)
