@@ -210,7 +210,7 @@ def compete(outputs: list[Any], baseline: Rows, rival: str | None, results: Resu
     models = find_models([*args.model, *([rival] if rival else [])], [name for name, _ in outputs], results)
     if rival:
         opponent = generate(models[-1], models[-1].name, tasks, results, args)
-    contestants = []
+    contestants: list[Any] = []
     for model in models[: len(args.model)]:  # runs share their noise, which steadies their gaps; a baseline must not
         noise = "" if model.flags and not (rival and model.name == models[-1].name) else model.name
         rows = generate(model, noise, tasks, results, args)
