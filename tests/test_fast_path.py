@@ -395,6 +395,13 @@ def test_a_gpus_plain_attention_never_asks_for_the_kernel_that_keeps_all_scores(
     assert calls and all(q.shape[1] == k.shape[1] for q, k, _ in calls)
 
 
+def test_the_check_covers_a_gpus_way_through_a_tree_that_shares_much(monkeypatch):
+    monkeypatch.setattr(attention, "device_kind", lambda _: "cuda")
+    right = Tree.mask
+    monkeypatch.setattr(Tree, "mask", lambda *inputs: right(*inputs).clamp(min=-1))
+    assert "attention would be off" in choose_path(tiny_model(), torch.float32, 64).name
+
+
 def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
     monkeypatch.setattr(attention, "device_kind", lambda _: "cuda")
     model, calls, kernel = tiny_model(num_hidden_layers=1), [], F.scaled_dot_product_attention
@@ -402,6 +409,8 @@ def test_a_gpus_attention_calls_do_not_grow_with_the_pairs(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k) or kernel(*a, **k))
     logps(model, random_pairs([(4, n, 60 - n) for n in range(5, 55)]))
     assert len(calls) == 3 and all(call["is_causal"] and not call.get("enable_gqa") for call in calls)
+    logps(model, [Probe([7] * 400 + [i], [1, 2], [3, 4]) for i in range(50)])
+    assert len(calls) == 4
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

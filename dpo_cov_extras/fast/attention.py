@@ -93,16 +93,16 @@ def pad(places: list[int], length: int) -> list[int]:
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, batches: list[Batch], back: Tensor) -> Tensor:
     """[heads, tokens, width] in, and [tokens, heads, width] out."""
 
-    def gather(x: Tensor, indices: list[Tensor]) -> list[Tensor]:
+    def gather(x: Tensor, indices: tuple[Tensor, ...]) -> list[Tensor]:
         rows = x.transpose(0, 1).index_select(0, torch.cat([index.flatten() for index in indices]))
         parts = rows.split([index.numel() for index in indices])
         return [part.unflatten(0, index.shape).transpose(1, 2) for part, index in zip(parts, indices)]
 
-    queries, keys, masks = map(list, zip(*batches))
+    queries, keys, masks = zip(*batches)
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))  # see ungrouped_attention
     out = [
-        F.scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, scale=scale).transpose(1, 2).flatten(0, 1)
-        for *inputs, mask in zip(gather(q, queries), gather(k, keys), gather(v, keys), masks)
+        F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale).transpose(1, 2).flatten(0, 1)
+        for q, k, v, mask in zip(gather(q, queries), gather(k, keys), gather(v, keys), masks)
     ]
     return torch.cat(out).index_select(0, back)
 
@@ -143,11 +143,8 @@ class BlockedAttention(torch.autograd.Function):
         dq, dk, dv = torch.empty_like(q), *(torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
         with through_onednn(suits_onednn(q, k) and onednn_is_exact()), torch.autocast(q.device.type, enabled=False):
             for queries, keys, mask in blocks:
-                q_part, d_out, k_part = (
-                    q[:, queries].flatten(1, 2),
-                    grad[:, queries].flatten(1, 2),
-                    k.index_select(1, keys),
-                )
+                q_part, d_out = q[:, queries].flatten(1, 2), grad[:, queries].flatten(1, 2)
+                k_part = k.index_select(1, keys)
                 weights, squashed = attention_weights(q_part, k_part, mask, cap)
                 d_scores = torch._softmax_backward_data(d_out @ v.index_select(1, keys).mT, weights, -1, weights.dtype)
                 if squashed is not None:
@@ -161,7 +158,7 @@ class BlockedAttention(torch.autograd.Function):
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """Without a cap, some models' scores are in the thousands, where 16 bits would lose their differences."""
     squashed = (q @ k.mT).float().div_(cap).tanh_() if cap else None
-    scores = q.float() @ k.float().mT if squashed is None else squashed * cap
+    scores = squashed * cap if cap and squashed is not None else q.float() @ k.float().mT
     scores.unflatten(1, (len(mask), -1))[..., -mask.shape[-1] :].add_(mask)
     return scores.softmax(-1).to(q.dtype), squashed
 
@@ -169,13 +166,13 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor, cap: float | None) -> 
 @contextmanager
 def through_onednn(is_wanted: bool) -> Iterator[None]:
     """torch hands a batch of fp32 products to oneDNN only if that may round them to bf16."""
-    settings: Any = torch.backends.mkldnn.matmul
-    before = settings.fp32_precision
-    settings.fp32_precision = "bf16" if is_wanted else before
+    settings: Any = torch.backends.mkldnn
+    before = settings.matmul.fp32_precision
+    settings.matmul.fp32_precision = "bf16" if is_wanted else before
     try:
         yield
     finally:
-        settings.fp32_precision = before
+        settings.matmul.fp32_precision = before
 
 
 @cache

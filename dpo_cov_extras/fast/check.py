@@ -50,7 +50,9 @@ def choose_path(model: Any, dtype: torch.dtype, limit: int) -> Path:
             with autocast():
                 if logps is packed.packed_logps:
                     check_positions(model, limit)
-                    check_attention(model, limit, dtype)
+                    check_attention(model, limit, dtype, branches=2)
+                    if attention.device_kind(model.device) == "cuda":  # which takes another way if much is shared
+                        check_attention(model, limit, dtype, branches=5)
                 compare(measure(model, logps, limit), expected, is_exact)
         except torch.OutOfMemoryError:
             raise
@@ -121,9 +123,8 @@ def long_probe(model: Any, limit: int) -> Probe:
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
     reach = max((2 * window for window in windows if window and window < limit), default=0)
     reply = min(4, limit // 2)
-    return Probe(
-        *(rng.choices(range(config.vocab_size), k=n) for n in (min(max(reach, 8), limit - reply), reply, reply))
-    )
+    lengths = min(max(reach, 8), limit - reply), reply, reply
+    return Probe(*(rng.choices(range(config.vocab_size), k=n) for n in lengths))
 
 
 @torch.no_grad()
@@ -139,7 +140,7 @@ def check_positions(model: Any, limit: int) -> None:
 
 
 @torch.no_grad()
-def check_attention(model: Any, limit: int, dtype: torch.dtype) -> None:
+def check_attention(model: Any, limit: int, dtype: torch.dtype, branches: int) -> None:
     """Compare packed attention with the model's own, layer by layer, under the model's own mask and options.
 
     In 16 bits the log-probs' rounding hides a wrong scale or window. Here it cannot, since each layer gets fresh
@@ -147,7 +148,7 @@ def check_attention(model: Any, limit: int, dtype: torch.dtype) -> None:
     """
     probe, generator = long_probe(model, limit), torch.Generator().manual_seed(0)
     prompt, reply = len(probe.prompt), len(probe.chosen)
-    tree = Tree([[0] * prompt + [branch] * reply for branch in range(3)], model.device)  # each holds the same reply
+    tree = Tree([[0] * prompt + [i] * reply for i in range(branches)], model.device)  # each holds the same reply
 
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=generator).to(like.device, dtype).requires_grad_()
@@ -157,7 +158,8 @@ def check_attention(model: Any, limit: int, dtype: torch.dtype) -> None:
         q, k, v = inputs = noise(query), noise(key), noise(value)
         q = 2 * q / (options.get("scaling") or q.shape[-1] ** -0.5) / q.shape[-1] ** 0.5  # scores of deviation 2
         own = vars(inspect.getmodule(module))["eager_attention_forward"]
-        expected = own(module, q[:, :, -reply:], k, v, attention_mask[:, :, -reply:], **options)[0].repeat(1, 3, 1, 1)
+        expected = own(module, q[:, :, -reply:], k, v, attention_mask[:, :, -reply:], **options)[0]
+        expected = expected.repeat(1, branches, 1, 1)
         q, k, v = (x.index_select(2, tree.inputs["position_ids"][0]) for x in (q, k, v))
         found, _ = attention.packed_attention(module, q, k, v, None, tree=tree, **options)
         require_close("attention", found[:, prompt:], expected, 0.04)

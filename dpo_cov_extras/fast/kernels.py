@@ -29,7 +29,7 @@ def speed_up(model: Any, dtype: torch.dtype) -> None:
             continue
         if type(layer) in (torch.nn.Linear, Conv1D) and on_cpu and dtype == torch.float32 and has_onednn():
             layer.forward = partial(linear_forward, layer)
-        elif isinstance(layer, lora.LoraLayer) and is_known(layer):
+        elif is_known_lora(layer):
             layer.forward = partial(lora_forward, layer)
         elif has_forward_of(layer, LlamaMLP):
             layer.forward = partial(mlp_forward, layer)
@@ -87,14 +87,14 @@ def has_forward_of(layer: Any, model_class: Any) -> bool:
     return own is not None and (own.co_code, own.co_names) == (known.co_code, known.co_names)
 
 
-def is_known(layer: Any) -> bool:
+def is_known_lora(layer: Any) -> bool:
     is_dense = type(layer) is lora.Linear and type(layer.base_layer) in (torch.nn.Linear, Conv1D)
-    return is_dense or type(layer).__name__ == "Linear4bit"
+    return is_dense or (isinstance(layer, lora.LoraLayer) and type(layer).__name__ == "Linear4bit")
 
 
 def plain_adapter(layer: Any) -> str | None:
     """The name of the layer's adapter, if just now it computes W x + scale B A x with a frozen W, and nothing else."""
-    if not isinstance(layer, lora.LoraLayer) or not is_known(layer) or layer.base_layer.weight.requires_grad:
+    if not is_known_lora(layer) or layer.base_layer.weight.requires_grad:
         return None
     names = layer.active_adapters
     if len(names) != 1 or names[0] not in layer.lora_A or layer.merged or layer.lora_variant:
