@@ -155,12 +155,13 @@ def run(args: Small) -> None:
     require(
         min(args.pairs, args.prompts, args.tuning_seeds) >= 1, "--pairs, --prompts and --tuning-seeds must be 1 or more"
     )
-    trials, results = Trials(args), {}
+    trials, seeds = Trials(args), range(args.tuning_seeds, args.tuning_seeds + args.seeds)
+    results: dict[str, dict[str, small_report.Row]] = {}
     for question, (_, methods) in QUESTIONS.items():
-        searches = {method: trials.tune(question, method) for method in methods} | {"reference": [({}, 0.0)]}
-        rows = results[question] = {method: small_report.Row(tried, []) for method, tried in searches.items()}
-        for seed in range(args.tuning_seeds, args.tuning_seeds + args.seeds):  # a stop leaves the methods level
-            for method, row in rows.items():
-                row.seeds.append(trials.result(question, method, row.flags, seed))
-        small_report.write(results, args.output_dir)
+        rows = results[question] = {}
+        for method in *methods, "reference":
+            tried = trials.tune(question, method) if method in AXES else [({}, 0.0)]
+            rows[method] = small_report.Row(tried, [trials.result(question, method, tried[0][0], s) for s in seeds])
+            if len(rows) > 1:  # so that a run that is stopped leaves a report of whole rows
+                small_report.write(results, args.output_dir)
     print((args.output_dir / "results.md").read_text())
