@@ -1,36 +1,34 @@
 import math
 import random
+import re
 
 import pytest
-import torch
-from helpers import make_rows, read_jsonl, write_jsonl
+from helpers import load_pairs, make_rows, read_jsonl, write_jsonl
 from test_offline import run
 
 import offline_dpo_cov as dpo
-from dpo_cov_extras import report
+import online_dpo_cov as online
+from dpo_cov_extras.run import report
 
 
 def divided(dpo, model, path, **flags):
-    args = dpo.Args(dataset=path, **flags)
-    data = dpo.Data(args, dpo.Chat(model, args))
-    data.divide(data.read())
-    return data
+    return dpo.split(load_pairs(model, path, dpo)[0], set(), None, dpo.Args(**flags))
 
 
 def test_no_prompt_is_on_both_sides(script, llama, tmp_path):
     rows = [row | {"prompt": f"the cat {i % 10}"} for i, row in enumerate(make_rows(30))]
     for seed in range(5):
-        data = divided(
+        train, held_out = divided(
             script("offline_dpo_cov"), llama, write_jsonl(tmp_path / "a.jsonl", rows), val_fraction=0.3, seed=seed
         )
-        held, trained = ({pair.row % 10 for pair in side} for side in (data.held_out, data.train))
-        assert (len(held), len(trained), len(data.held_out)) == (3, 7, 9)
+        held, trained = ({pair.row % 10 for pair in side} for side in (held_out, train))
+        assert (len(held), len(trained), len(held_out)) == (3, 7, 9)
 
 
 def test_where_no_prompt_repeats_the_split_is_a_seeded_shuffle(llama, data):
     order = random.Random(1).sample(range(13), 13)
-    found = divided(dpo, llama, data, val_fraction=0.3)
-    assert [pair.row for pair in found.held_out + found.train] == order and len(found.held_out) == 4
+    train, held_out = divided(dpo, llama, data, val_fraction=0.3)
+    assert [pair.row for pair in held_out + train] == order and len(held_out) == 4
 
 
 def test_held_out_pairs_from_another_file_or_split(llama, tmp_path, capsys):
@@ -50,9 +48,17 @@ def test_the_held_out_dpo_loss_ignores_the_knobs(llama, data, tmp_path):
 
 
 def test_a_taste_for_length_has_a_balanced_accuracy_of_a_half():
-    pairs = [dpo.Pair([1], [1] * chosen, [1] * 2, ref_logp=(0, 0)) for chosen in (3, 3, 3, 1, 2)]
-    likes_length = torch.tensor([[len(pair.chosen), 2.0] for pair in pairs])
-    assert report.balanced_accuracy(likes_length, pairs) == {"eval/balanced_accuracy": 0.5}
+    pairs = [dpo.Pair([1], [1] * n, [1] * 2, 0, 0, {}, stats={"rewards/accuracies": n > 2}) for n in (3, 3, 3, 1, 2)]
+    assert report.balanced_accuracy(pairs) == {"eval/balanced_accuracy": 0.5}
+
+
+def test_online_an_overlap_costs_held_out_pairs_and_no_prompts(script, llama, reward_model, tmp_path, capsys):
+    dpo, rows = script(online.__name__), [row | {"prompt": f"the cat {i}"} for i, row in enumerate(make_rows(6))]
+    prompts = write_jsonl(tmp_path / "a.jsonl", [{"prompt": row["prompt"]} for row in rows[:4]])
+    flags = {"eval_dataset": write_jsonl(tmp_path / "b.jsonl", rows[1:]), "iterations": 1, "max_new_tokens": 3}
+    dpo.main(dpo.Args(llama, prompts, judge=reward_model, output_dir=tmp_path / "run", **flags))
+    assert len({tuple(line["prompt_ids"]) for line in read_jsonl(tmp_path / "run/samples.jsonl")}) == 4
+    assert re.search(r"3 skipped, the prompt is also in|also in the training data': 3", capsys.readouterr().out)
 
 
 def test_wilsons_interval():

@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 import subprocess
 import sys
 import time
@@ -9,13 +8,13 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from helpers import ROOT, load_pairs, make_rows, read_jsonl, reply_logp, weights, write_jsonl
+from helpers import ROOT, load_pairs, make_model, make_rows, read_jsonl, reply_logp, weights, write_jsonl
 
 import offline_dpo_cov as dpo
 
 
 def run(model, data, folder, dpo=dpo, **flags):
-    defaults = {"batch_size": 4, "lr": 1e-3, "val_fraction": 0.15, "save_every": 2}
+    defaults = {"batch_size": 4, "lr": 1e-3, "val_fraction": 0.15} | ({} if dpo.ALONE else {"save_every": 2})
     dpo.main(dpo.Args(model=model, dataset=data, output_dir=folder, **defaults | flags))
     return read_jsonl(folder / "metrics.jsonl")
 
@@ -26,8 +25,9 @@ def tokenized(model, data):
 
 @pytest.mark.parametrize("flags", [{}, {"lora_rank": 0}, {"dtype": "bf16"}])
 @pytest.mark.gpu
-def test_step_zero_is_ln_2_despite_dropout(gpt2, data, tmp_path, flags, script):
-    first = run(gpt2, data, tmp_path, script("offline_dpo_cov"), lam=1, eta=0, omega=0, **flags)[0]
+def test_step_zero_is_ln_2_despite_dropout(data, tmp_path, flags, script):
+    gpt2 = make_model(tmp_path / "gpt2", "gpt2", attn_pdrop=0.3)
+    first = run(gpt2, data, tmp_path / "run", script("offline_dpo_cov"), lam=1, eta=0, omega=0, **flags)[0]
     assert first["rewards/chosen"] == first["rewards/rejected"] == 0
     assert first["loss"] == pytest.approx(math.log(2))
 
@@ -47,7 +47,7 @@ def test_run_folder_and_first_step(llama, data, tmp_path):
     assert line["loss/regularizer"] == pytest.approx(-0.005 * sum(r["ref_logp_chosen"] for r in records) / 13)
     assert line["loss"] == pytest.approx(line["loss/preference"] + line["loss/noise"] + line["loss/regularizer"])
     assert line["xi_share"] == pytest.approx(sum(r["margin"] < math.log(3 / 7) for r in records) / 13)
-    assert json.loads((tmp_path / "args.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "args.json").read_text())["format_version"] == 3
     assert list(tmp_path.glob("events.out.*"))
 
 
@@ -61,11 +61,11 @@ def test_it_learns_and_finds_the_flipped_labels(llama, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("rank", [0, 16])
-def test_sft_adapter_is_the_reference_and_is_saved_too(llama, data, tmp_path, rank, script):
+def test_sft_adapter_is_the_reference_and_is_saved_too(llama, data, tmp_path, rank):
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_dropout=0.5)
     sft = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(llama), config).eval()
     sft.save_pretrained(tmp_path / "sft")
-    run(str(tmp_path / "sft"), data, tmp_path / "run", script("offline_dpo_cov"), lora_rank=rank, lr=1e-9, dtype="fp32")
+    run(str(tmp_path / "sft"), data, tmp_path / "run", lora_rank=rank, lr=1e-9, dtype="fp32")
     saved = (peft.AutoPeftModelForCausalLM if rank else hf.AutoModelForCausalLM).from_pretrained(tmp_path / "run/model")
     record = read_jsonl(tmp_path / "run/pairs.jsonl")[0]
     pair = tokenized(llama, data)[record["row"]]
@@ -98,14 +98,13 @@ def test_packing_does_not_change_the_result(llama, data, tmp_path):
             assert [line[key] for line in other] == pytest.approx([line[key] for line in first], rel=1e-3)
 
 
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_two_processes_equal_one_after_a_kill(llama, data, tmp_path, monkeypatch, is_alone):
+def test_two_processes_equal_one_after_a_kill(llama, data, tmp_path, monkeypatch):
     """13 pairs in batches of 4 leave one process with nothing in each epoch's last batch."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     single = run(llama, data, tmp_path / "one", val_fraction=0, epochs=10, lr=1e-4, dtype="fp32")
     file = ROOT / "offline_dpo_cov.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", shutil.copy(file, tmp_path) if is_alone else file]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", file]
     command += ["--model", llama, "--dataset", data, "--output-dir", tmp_path / "two", "--resume"]
     command += ["--val-fraction=0", "--epochs=10", "--lr=1e-4", "--batch-size=4", "--save-every=3"]
     log = tmp_path / "two/metrics.jsonl"

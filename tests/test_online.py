@@ -22,51 +22,19 @@ from helpers import (
     weights,
     write_jsonl,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 import online_dpo_cov as dpo
+from dpo_cov_extras.sampling import Writer
 
-FLAGS = {"prompts_per_iteration": 5, "max_new_tokens": 6, "batch_size": 4, "lr": 1e-3, "save_every": 2, "dtype": "fp32"}
+FLAGS = {"prompts_per_iteration": 5, "max_new_tokens": 6, "batch_size": 4, "lr": 1e-3, "dtype": "fp32"}
 
 
 def run(model, data, judge, folder, dpo=dpo, **flags):
+    flags |= {} if dpo.ALONE else {"save_every": 2}
     dpo.main(dpo.OnlineArgs(model=model, dataset=data, judge=judge, output_dir=folder, **FLAGS | flags))
     return read_jsonl(folder / "samples.jsonl")
-
-
-def sample(folder, jobs, temperature=1.0, **generation):
-    model = hf.AutoModelForCausalLM.from_pretrained(folder)
-    model.generation_config.update(**generation)
-    replies = {job[2]: reply for job, reply in dpo.Writer(model, chat_of(folder), temperature).generate(jobs)}
-    return model, [replies[seed] for _, _, seed in jobs]
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [("gpt2", {}), ("mistral", {"sliding_window": 4}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
-)
-def test_a_sample_is_the_same_alone_and_in_a_batch(tmp_path, kind, options):
-    folder = make_model(tmp_path, kind, **options)
-    jobs = [([7, 8], 9, "a"), (list(range(20, 32)), 3, "b"), ([9] * 5, 6, "c")]
-    model, together = sample(folder, jobs)
-    for job, reply in zip(jobs, together):
-        assert reply["ids"] == sample(folder, [job])[1][0]["ids"]
-        assert reply["logp"] == pytest.approx(reply_logp(model, job[0], reply["ids"]), abs=1e-3)
-
-
-def test_samples_follow_the_policy_not_its_generation_config(llama):
-    jobs = [([7, 8], 1, str(seed)) for seed in range(4000)]
-    model, replies = sample(llama, jobs, do_sample=True, top_k=1, repetition_penalty=5.0)
-    counts = Counter(reply["ids"][0] for reply in replies)
-    expected = 4000 * model(torch.tensor([[7, 8]])).logits[0, -1].softmax(0)
-    assert sum((counts[i] - e) ** 2 / e for i, e in enumerate(expected.tolist())) < 1.3 * len(expected)
-
-
-def test_any_eos_ends_a_reply_and_none_is_added(llama):
-    _, replies = sample(llama, [([7], 3, str(seed)) for seed in range(60)], eos_token_id=list(range(100)))
-    for reply in replies:
-        assert min(reply["ids"][:-1], default=100) >= 100
-        assert reply["finished"] == (reply["ids"][-1] < 100) and (reply["finished"] or len(reply["ids"]) == 3)
-    assert {reply["finished"] for reply in replies} == {True, False}
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -90,14 +58,14 @@ def test_algorithm_2(script, llama, data, reward_model, tmp_path, rank):
         ratios.append(new - old)
     assert len(samples) == 15 and len({(s["policy_won"], s["flipped"]) for s in samples}) == 4
     assert read_jsonl(tmp_path / "metrics.jsonl")[2]["loss"] == pytest.approx(sum(losses) / 15, abs=1e-4)
+    assert torch.equal(weights(tmp_path / "model"), weights(tmp_path / "iteration_3"))
+    if script("online_dpo_cov").ALONE:
+        return
     assert read_jsonl(tmp_path / "iterations.jsonl")[2]["kl"] == pytest.approx(sum(ratios[10:]) / 5, abs=1e-3)
     last = samples[-1]  # drawn in iteration 3: by the original reference, and by iterate 2
     for model, who, side in (reference, "reference", "ref_ids"), (policy, "policy", "policy_ids"):
-        ((_, again),) = dpo.Writer(model, chat_of(llama), 1).generate(
-            [(last["prompt_ids"], 6, f"1 {who} {last['name']}")]
-        )
+        ((_, again),) = Writer(model, chat_of(llama), 1).generate([(last["prompt_ids"], 6, f"1 {who} {last['name']}")])
         assert again["ids"] == last[side]
-    assert torch.equal(weights(tmp_path / "model"), weights(tmp_path / "iteration_3"))
 
 
 def test_offline_pairs_join_in_but_not_in_the_eta_term(llama, data, reward_model, tmp_path):
@@ -121,7 +89,7 @@ def test_labels_are_drawn_from_the_judges_probability(llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(dpo, "left_padded", 4), (dpo, "require_verdicts", 2), (dpo, "train_step", 10), (dpo.Run, "save_model", 2)],
+    [(dpo.Sampler, "sample", 4), (dpo, "label", 2), (dpo.AdamW, "step", 10), (dpo.Run, "save_model", 2)],
 )
 def test_resume_draws_and_pays_for_nothing_twice(llama, data, tmp_path, monkeypatch, owner, name, call):
     with serve(monkeypatch, likes_length) as requests:
@@ -132,18 +100,18 @@ def test_resume_draws_and_pays_for_nothing_twice(llama, data, tmp_path, monkeypa
         assert run(llama, data, "openai:fake", tmp_path / "broken", resume=True) == whole
     assert len(requests) == 2 * paid == 60
     assert sum(len(read_jsonl(file)) for file in tmp_path.glob("broken/cache/replies.*")) == 30
+    assert read_jsonl(tmp_path / "broken/iterations.jsonl") == read_jsonl(tmp_path / "whole/iterations.jsonl")
     for folder in "iteration_1", "iteration_2", "model":
         assert torch.equal(weights(tmp_path / "broken" / folder), weights(tmp_path / "whole" / folder))
 
 
-def test_a_kill_inside_a_batch_of_samples_changes_no_rounding(llama, data, reward_model, tmp_path, monkeypatch):
+def test_a_kill_inside_a_batch_of_samples_changes_no_rounding(llama, data, reward_model, tmp_path):
     whole = run(llama, data, reward_model, tmp_path / "whole", iterations=1)
-    interrupt(monkeypatch, dpo.Writer, "decode", 5)
-    with pytest.raises(Killed):
-        run(llama, data, reward_model, tmp_path / "broken", iterations=1)
-    sizes, padded = [], dpo.left_padded
-    monkeypatch.setattr(dpo, "left_padded", lambda ids, device: sizes.append(len(ids)) or padded(ids, device))
-    assert run(llama, data, reward_model, tmp_path / "broken", iterations=1, resume=True) == whole and sizes == [5, 5]
+    (tmp_path / "broken/cache").mkdir(parents=True)
+    shutil.copy(tmp_path / "whole/args.json", tmp_path / "broken")
+    first = min(tmp_path.glob("whole/cache/replies.*"))
+    (tmp_path / "broken/cache" / first.name).write_text("".join(first.read_text().splitlines(True)[:3]) + '["torn')
+    assert run(llama, data, reward_model, tmp_path / "broken", iterations=1, resume=True) == whole
 
 
 def test_what_was_deleted_is_never_made_from_later_weights(llama, data, reward_model, tmp_path):
@@ -156,27 +124,66 @@ def test_what_was_deleted_is_never_made_from_later_weights(llama, data, reward_m
         run(llama, data, reward_model, tmp_path, resume=True)
 
 
-def test_the_add_on_changes_no_sample_and_no_loss(llama, data, reward_model, tmp_path):
-    ours, theirs = (run(llama, data, reward_model, tmp_path / s.__name__, s) for s in (dpo, alone("online_dpo_cov")))
-    assert [(s["policy_ids"], s["policy_won"]) for s in ours] == [(s["policy_ids"], s["policy_won"]) for s in theirs]
+def test_on_the_same_samples_the_add_on_changes_no_label_and_no_loss(llama, data, reward_model, tmp_path, monkeypatch):
+    ours, lone = run(llama, data, reward_model, tmp_path / "with"), alone("online_dpo_cov")
+
+    def sample(self, prompts, who, seed):
+        side, names = "ref" if who == "reference" else who, {prompt.name for prompt in prompts}
+        return [{"ids": s[f"{side}_ids"], "text": s[f"{side}_response"]} for s in ours if s["name"] in names]
+
+    monkeypatch.setattr(lone.Sampler, "sample", sample)
+    theirs = run(llama, data, reward_model, tmp_path / "without", lone)
+    assert [(s["prompt_ids"], s["policy_won"]) for s in ours] == [(s["prompt_ids"], s["policy_won"]) for s in theirs]
+    assert [s["p_policy_wins"] for s in ours] == pytest.approx([s["p_policy_wins"] for s in theirs], abs=1e-4)
     ours, theirs = ([line["loss"] for line in read_jsonl(log)] for log in tmp_path.glob("*/metrics.jsonl"))
     assert ours == pytest.approx(theirs, abs=1e-4)
 
 
-def test_a_sample_and_an_offline_pair_have_the_same_tokens(llama, tmp_path):
+def test_a_sampler_follows_the_policy_and_stops_at_the_terminator(script, tmp_path):
+    dpo, folder = script("online_dpo_cov"), make_model(tmp_path / "m")
+    hf.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=0).save_pretrained(folder)
+    args = dpo.Args(folder, dtype="fp32", output_dir=tmp_path / "run")
+    policy, _ = dpo.make_policy(args)
+    sampler = dpo.Sampler(policy, dpo.Chat(args), dpo.Run(args, __file__), 1.0)
+    prompts = [dpo.Prompt([7, 8], 0, 0, {}, str(i), most=2) for i in range(3000)]
+    replies = [reply["ids"] for reply in sampler.sample(prompts, "policy", 1)]
+    counts = Counter(ids[0] for ids in replies)
+    expected = 3000 * hf.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[7, 8]])).logits[0, -1].softmax(0)
+    assert sum((counts[i] - e) ** 2 / e for i, e in enumerate(expected.tolist())) < 1.3 * len(expected)
+    assert {ids[0] for ids in replies if len(ids) == 1} == {0, 3} and max(map(len, replies)) == 2
+
+
+def prepared(dpo, model, path, **flags):
+    args = dpo.Args(model, path, **flags)
+    pairs, prompts = dpo.make_pairs(dpo.read_rows(args), chat := dpo.Chat(args), args)
+    train, held_out = dpo.split(pairs, set(), chat, args)
+    return train, held_out, dpo.draw_prompts(prompts, held_out, chat, args)
+
+
+def test_a_sample_and_an_offline_pair_have_the_same_prompt(script, llama, tmp_path):
     rows = [{"prompt": [said("system", "S"), said("user", "the cat")], "chosen": "good", "rejected": "bad"}]
-    args = dpo.OnlineArgs(llama, write_jsonl(tmp_path / "a.jsonl", rows), offline_fraction=1)
-    _, (pair,), rounds = dpo.prepare(args, chat := dpo.Chat(llama, args))
-    assert rounds[0][0].ids == list(pair.prompt)
-    assert pair.chosen[-1] in dpo.Writer(chat.load_model(torch.float32), chat, 1).stops
+    (pair,), _, rounds = prepared(script("online_dpo_cov"), llama, write_jsonl(tmp_path / "a.jsonl", rows))
+    assert rounds[0][0].ids == pair.prompt
 
 
 def test_a_held_out_prompt_is_never_drawn(llama, tmp_path):
     rows = [row | {"prompt": f"the cat {i % 4}"} for i, row in enumerate(make_rows(8))]
     rows += [{"prompt": f"the cat {i}"} for i in range(4)]
-    args = dpo.OnlineArgs(llama, write_jsonl(tmp_path / "a.jsonl", rows), val_fraction=0.25)
-    data, _, rounds = dpo.prepare(args, dpo.Chat(llama, args))
-    assert {draw.example.row % 4 for draw in rounds[0]} == set(range(4)) - {data.held_out[0].row % 4}
+    _, held_out, rounds = prepared(dpo, llama, write_jsonl(tmp_path / "a.jsonl", rows), val_fraction=0.25)
+    assert {prompt.row % 4 for prompt in rounds[0]} == set(range(4)) - {held_out[0].row % 4}
+
+
+def test_tensorboard_has_each_iterations_figures_and_the_flags(llama, data, reward_model, tmp_path, monkeypatch):
+    interrupt(monkeypatch, dpo.AdamW, "step", 8)
+    with pytest.raises(Killed):
+        run(llama, data, reward_model, tmp_path, omega=0.125)
+    run(llama, data, reward_model, tmp_path, omega=0.125, resume=True)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for name in "win_rate", "policy_reward", "kl":
+        logged = [line[name] for line in read_jsonl(tmp_path / "iterations.jsonl")]
+        assert [event.value for event in events.Scalars(f"online/{name}")] == pytest.approx(logged, abs=1e-6)
+    start = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert parse_session_start_info_plugin_data(start).hparams["omega"].number_value == 0.125
 
 
 def test_a_judge_is_required_and_a_failing_one_is_asked_again_on_resuming(llama, data, tmp_path, monkeypatch):

@@ -7,12 +7,15 @@ import shutil
 import signal
 
 import filelock
+import peft
 import pytest
 import torch
+import transformers as hf
 from helpers import Killed, alone, interrupt, make_model, make_rows, read_jsonl, snapshot, weights, write_jsonl
 from test_offline import run
 
 import offline_dpo_cov as dpo
+from dpo_cov_extras.run import model_card, report
 
 
 def losses(metrics):
@@ -37,24 +40,42 @@ def assert_same_run(folder, whole):
 
 @pytest.mark.parametrize("rank", [0, 16])
 @pytest.mark.gpu
-def test_resume_equals_the_unbroken_run(script, llama, data, tmp_path, monkeypatch, rank):
-    dpo = script("offline_dpo_cov")
-    run(llama, data, tmp_path / "whole", dpo, lora_rank=rank)
-    for owner, name, call in (
-        (dpo.Policy, "score", 2),
-        (dpo, "train_step", 4),
-        (os, "fsync", 5),
-        (dpo, "pair_record", 3),
-    ):
+def test_resume_equals_the_unbroken_run(llama, data, tmp_path, monkeypatch, rank):
+    run(llama, data, tmp_path / "whole", lora_rank=rank)
+    kills = (dpo, "reply_logps", 2), (dpo.AdamW, "step", 4), (os, "fsync", 6), (report, "pair_record", 3)
+    for owner, name, call in (*kills, (model_card, "write", 1)):
         with monkeypatch.context() as patch, pytest.raises(Killed):
             interrupt(patch, owner, name, call)
-            run(llama, data, tmp_path / name, dpo, lora_rank=rank)
-        run(llama, data, tmp_path / name, dpo, lora_rank=rank, resume=True)
+            run(llama, data, tmp_path / name, lora_rank=rank)
+        run(llama, data, tmp_path / name, lora_rank=rank, resume=True)
         assert_same_run(tmp_path / name, tmp_path / "whole")
+        assert "DPO-COV" in (tmp_path / name / "model/README.md").read_text()
 
 
-def test_a_run_is_never_overwritten_or_resumed_differently(script, tmp_path, monkeypatch):
-    dpo, model = script("offline_dpo_cov"), make_model(tmp_path / "m")
+def test_without_its_cache_a_run_is_still_measured_against_the_first_reference(
+    llama, data, tmp_path, monkeypatch, whole
+):
+    interrupt(monkeypatch, dpo.AdamW, "step", 4)
+    with pytest.raises(Killed):
+        run(llama, data, tmp_path)
+    shutil.rmtree(tmp_path / "cache")
+    run(llama, data, tmp_path, resume=True)
+    assert_same_run(tmp_path, whole)
+
+
+def test_an_adapters_settings_are_part_of_the_run(llama, data, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(llama), config).save_pretrained(tmp_path / "sft")
+    run(str(tmp_path / "sft"), data, tmp_path / "run", epochs=1)
+    file, before = tmp_path / "sft/adapter_config.json", snapshot(tmp_path / "run")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 32}))
+    with pytest.raises(SystemExit, match="adapter_config_sha256 has changed"):
+        run(str(tmp_path / "sft"), data, tmp_path / "run", epochs=1, resume=True)
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_run_is_never_overwritten_or_resumed_differently(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "m")
     data, folder = write_jsonl(tmp_path / "a.jsonl", make_rows(6)), tmp_path / "run"
     run(model, data, folder, dpo)
     monkeypatch.chdir(tmp_path)
@@ -88,33 +109,35 @@ def test_leftovers_are_not_inherited(llama, data, tmp_path, name, resume):
         run(llama, data, tmp_path, resume=resume)
 
 
-def test_a_lone_run_goes_on_with_the_add_on(llama, data, tmp_path, monkeypatch, whole):
-    lone = alone("offline_dpo_cov")
-    interrupt(monkeypatch, lone, "train_step", 4)
-    with pytest.raises(Killed):
-        run(llama, data, tmp_path, lone)
-    run(llama, data, tmp_path, resume=True)
-    assert torch.allclose(weights(tmp_path / "model"), weights(whole / "model"), atol=1e-4)
-    with pytest.raises(SystemExit, match="needs the add-on"):
-        run(llama, data, shutil.copytree(whole, tmp_path / "copy"), lone, resume=True)
+def test_a_lone_run_is_neither_overwritten_nor_resumed(llama, data, tmp_path):
+    run(llama, data, tmp_path, alone("offline_dpo_cov"))
+    before = snapshot(tmp_path)
+    with pytest.raises(SystemExit, match="is not empty"):
+        run(llama, data, tmp_path, alone("offline_dpo_cov"))
+    with pytest.raises(SystemExit, match="no checkpoint"):
+        run(llama, data, tmp_path, resume=True)
+    assert snapshot(tmp_path) == before
+
+
+def scored(folder):
+    return sum(map(len, read_jsonl(folder / "cache/reference.jsonl")))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize(("call", "step", "scored"), [(2, 0, 8), (8, 3, 13)], ids=["reference", "training"])
-def test_a_signal_saves_the_batch_in_hand(llama, data, tmp_path, monkeypatch, whole, number, call, step, scored):
-    logps, calls, handler = dpo.Policy.logps, [], signal.getsignal(number)
+@pytest.mark.parametrize(("call", "step", "count"), [(2, 0, 8), (7, 3, 13)], ids=["reference", "training"])
+def test_a_signal_saves_the_batch_in_hand(llama, data, tmp_path, monkeypatch, whole, number, call, step, count):
+    logps, calls, handler = dpo.reply_logps, [], signal.getsignal(number)
 
-    def signaled(self, pairs):
+    def signaled(policy, pairs):
         calls.append(torch.is_grad_enabled())
         if len(calls) == call:
             signal.raise_signal(number)
-        return logps(self, pairs)
+        return logps(policy, pairs)
 
-    monkeypatch.setattr(dpo.Policy, "logps", signaled)
+    monkeypatch.setattr(dpo, "reply_logps", signaled)
     with pytest.raises(SystemExit, match=r"Stopped.*--resume"):
         run(llama, data, tmp_path, save_every=100)
-    state = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-    assert (state["step"], sum(map(bool, state["ref_logps"].values()))) == (step, scored)
+    assert scored(tmp_path) == count and (step == 0 or step_of(tmp_path) == step)
     assert signal.getsignal(number) == handler
     run(llama, data, tmp_path, resume=True)
     assert sum(calls) == 6  # no step was taken twice
@@ -122,14 +145,14 @@ def test_a_signal_saves_the_batch_in_hand(llama, data, tmp_path, monkeypatch, wh
 
 
 def test_a_long_reference_pass_is_saved_as_it_goes(llama, data, tmp_path, monkeypatch):
-    interrupt(monkeypatch, dpo.Policy, "score", 4)
+    interrupt(monkeypatch, dpo, "reply_logps", 3)
     with pytest.raises(Killed):
         run(llama, data, tmp_path)
-    assert sum(map(bool, torch.load(tmp_path / "checkpoint.pt", weights_only=True)["ref_logps"].values())) == 8
+    assert scored(tmp_path) == 8
 
 
 def test_running_out_of_memory_ends_in_advice_and_loses_nothing(llama, data, tmp_path, monkeypatch, whole):
-    interrupt(monkeypatch, dpo, "train_step", 4, torch.OutOfMemoryError)
+    interrupt(monkeypatch, dpo, "pair_losses", 5, torch.OutOfMemoryError)
     with pytest.raises(SystemExit, match=r"out of memory.*--gradient-checkpointing"):
         run(llama, data, tmp_path, save_every=100)
     assert step_of(tmp_path) == 3
@@ -139,16 +162,18 @@ def test_running_out_of_memory_ends_in_advice_and_loses_nothing(llama, data, tmp
 
 def test_a_non_finite_loss_stops_before_the_update(script, llama, data, tmp_path, monkeypatch):
     dpo = script("offline_dpo_cov")
-    logps = dpo.Policy.logps
-    monkeypatch.setattr(dpo.Policy, "logps", lambda self, p: logps(self, p) * (math.nan if self.step == 3 else 1))
+    losses, log = dpo.pair_losses, tmp_path / "metrics.jsonl"
+    monkeypatch.setattr(
+        dpo, "pair_losses", lambda *args: losses(*args) * (math.nan if len(read_jsonl(log)) == 3 else 1)
+    )
     with pytest.raises(SystemExit, match="not finite at step 4"):
         run(llama, data, tmp_path, dpo)
-    assert step_of(tmp_path) == 2
+    assert not (tmp_path / "model").exists() and (dpo.ALONE or step_of(tmp_path) == 2)
 
 
-def test_divergence_on_the_last_step_saves_no_model(script, llama, data, tmp_path):
+def test_divergence_on_the_last_step_saves_no_model(llama, data, tmp_path):
     with pytest.raises(SystemExit, match="not finite after step 1"):
-        run(llama, data, tmp_path, script("offline_dpo_cov"), lr=1e30, epochs=1, batch_size=13, val_fraction=0)
+        run(llama, data, tmp_path, lr=1e30, epochs=1, batch_size=13, val_fraction=0)
     assert step_of(tmp_path) == 0 and not (tmp_path / "model").exists()
 
 
@@ -174,7 +199,7 @@ def test_a_refused_run_leaves_no_folder(llama, tmp_path, monkeypatch):
 def test_a_later_format_is_refused(llama, data, tmp_path, whole):
     folder = shutil.copytree(whole, tmp_path / "run")
     (folder / "args.json").write_text(
-        json.dumps(json.loads((folder / "args.json").read_text()) | {"format_version": 3})
+        json.dumps(json.loads((folder / "args.json").read_text()) | {"format_version": 4})
     )
-    with pytest.raises(SystemExit, match="format_version is 3"):
+    with pytest.raises(SystemExit, match="format_version is 4"):
         run(llama, data, folder, resume=True)

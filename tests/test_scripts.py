@@ -1,4 +1,4 @@
-"""What holds for every script: it stands alone, and its copies of shared blocks are current."""
+"""What holds for every script: it stands alone, and is short, and its copies of shared code are current."""
 
 import ast
 import pickle
@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import helpers
+import peft
 import pytest
 import sync_blocks
 import tyro
@@ -19,20 +21,32 @@ import online_dpo_cov
 SCRIPTS = sorted(path.name for path in ROOT.glob("*.py") if path.name != "audit_pairs.py")
 
 
-def test_shared_blocks_are_in_sync():
+def test_shared_code_is_in_sync():
     assert not list(sync_blocks.stale()), "run: python tools/sync_blocks.py"
-    for script in SCRIPTS:
-        marked = set(re.findall(r"^# --- begin (\w+)", (ROOT / script).read_text(), re.MULTILINE))
-        assert marked == {block for block, scripts in sync_blocks.BLOCKS.items() if script in scripts}
+
+
+@pytest.mark.parametrize(
+    ("script", "lines", "size", "end_of_main"),
+    [
+        ("offline_dpo_cov.py", 480, 26_000, 230),
+        ("online_dpo_cov.py", 680, 38_000, 300),
+        ("eval_alpaca.py", 520, 29_000, 300),
+    ],
+)
+def test_a_script_is_short_and_opens_with_its_method(script, lines, size, end_of_main):
+    text = (ROOT / script).read_text()
+    (main,) = (node for node in ast.parse(text).body if getattr(node, "name", "") == "main")
+    assert text.count("\n") <= lines and len(text) <= size and main.end_lineno <= end_of_main
 
 
 def test_an_edited_copy_is_noticed_and_mended(tmp_path):
     (tmp_path / "examples").mkdir()
-    for script in {script for scripts in sync_blocks.BLOCKS.values() for script in scripts}:
+    for script in {script for *scripts, _ in sync_blocks.COPIES for script in scripts}:
         shutil.copy(ROOT / script, tmp_path / script)
     text = (ROOT / "online_dpo_cov.py").read_text()
-    (tmp_path / "online_dpo_cov.py").write_text(text.replace("+ omega * length", "- omega * length"))
-    assert sync_blocks.stale(tmp_path) == {"online_dpo_cov.py": text}
+    for part in "+ omega * length", "= 0.05\n", "passes over the", "utf-8-sig", "prompt[:1]":
+        (tmp_path / "online_dpo_cov.py").write_text(text.replace(part, re.sub(r"omega|5|over|8|1", "7", part)))
+        assert sync_blocks.stale(tmp_path) == {"online_dpo_cov.py": text}
 
 
 def alone(script, folder, *flags):
@@ -54,11 +68,35 @@ def test_source_is_ascii_and_every_flag_has_help(script, tmp_path):
 
 def test_the_demo_runs_from_a_lone_copy(llama, tmp_path):
     done = alone("offline_dpo_cov.py", tmp_path, "--model", llama, "--lam", "0.7", "--max-samples", "20")
-    assert all(
-        part in done.stdout for part in ("DEMO DATA", "without the add-on", "Held-out preference accuracy", "after:")
-    )
-    (folder,) = tmp_path.glob("runs/offline_dpo_cov__1__*")
-    assert len(read_jsonl(folder / "pairs.jsonl")) == 18
+    assert "without the add-on" in done.stdout and "Held-out preference accuracy" in done.stdout
+    (folder,) = tmp_path.glob("runs/offline_dpo_cov__*")
+    assert len(read_jsonl(folder / "metrics.jsonl")) == 6 and (folder / "model/adapter_config.json").exists()
+
+
+@pytest.mark.parametrize("name", ["offline_dpo_cov", "online_dpo_cov"])
+def test_a_lone_trainer_refuses_the_add_ons_work_by_name(name, llama, gpt2, data, tmp_path, monkeypatch):
+    dpo, adapter = helpers.alone(name), tmp_path / "adapter"
+    peft.LoraConfig(base_model_name_or_path=llama).save_pretrained(adapter)
+    (tmp_path / "a.csv").write_text("prompt,chosen,rejected\na,b,c\n")
+    (tmp_path / "rewards.py").write_text("def f(completions, **_): return list(map(len, completions))")
+    capped = helpers.make_model(tmp_path / "gemma", "gemma2")
+    judge = ["--judge", f"{tmp_path}/rewards.py:f"] * (name == "online_dpo_cov")
+    cases = {"--resume": ["--resume"], "fp16": ["--dtype", "fp16"], "no chat template": ["--model", gpt2]}
+    cases |= {"adapter": ["--model", adapter], "a.csv": ["--dataset", tmp_path / "a.csv"], "gemma": ["--model", capped]}
+    for words, flags in [*cases.items(), ("torchrun", [])]:
+        if words == "torchrun":
+            monkeypatch.setenv("WORLD_SIZE", "2")
+        usual = ["--model", llama, "--dataset", data, "--output-dir", tmp_path / "run", *judge]
+        monkeypatch.setattr(sys, "argv", [name, *map(str, usual + flags)])
+        with pytest.raises(SystemExit, match=f"{words}.* needs dpo_cov_extras"):
+            dpo.cli()
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_imports_none_of_the_slow_libraries():
+    code = "import sys, offline_dpo_cov, online_dpo_cov, eval_alpaca; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout.split()
+    assert "dpo_cov_extras" in imported and not {"peft", "transformers", "datasets", "openai"} & set(imported)
 
 
 @pytest.mark.parametrize("flags", [offline_dpo_cov.Args, online_dpo_cov.OnlineArgs, eval_alpaca.Args])
@@ -72,7 +110,7 @@ def test_the_add_ons_flags_have_help_and_survive_pickling(flags, capsys):
 
 def test_the_add_on_imports_no_script():
     imports = re.compile(rf"^\s*(from|import) ({'|'.join(script[:-3] for script in SCRIPTS)})\b", re.MULTILINE)
-    assert not [file.name for file in ROOT.glob("dpo_cov_extras/*.py") if imports.search(file.read_text())]
+    assert not [file.name for file in ROOT.glob("dpo_cov_extras/**/*.py") if imports.search(file.read_text())]
 
 
 def test_a_bad_flag_gets_one_line(tmp_path):

@@ -48,7 +48,7 @@ CASES = {
 
 def train(flags):
     with pytest.MonkeyPatch.context() as patch:
-        if flags.pop("cannot_pack", False):  # the check fails in mid-layer, and only the script's own function is left
+        if flags.pop("cannot_pack", False):  # the check fails in mid-layer, and only the plainest function is left
             patch.setattr("dpo_cov_extras.fast.attention.packed_attention", mock.Mock(side_effect=TypeError))
             patch.setattr("dpo_cov_extras.fast.packed.unpacked_logps", mock.Mock(side_effect=TypeError))
         dpo.main(dpo.Args(**flags | {"output_dir": Path(flags["output_dir"])}))
@@ -59,23 +59,23 @@ def work(runs):
     from torch.distributed.tensor import DTensor
 
     dist.init_process_group("gloo")
-    step = dpo.train_step
+    log = dpo.Run.log
 
-    def noting_step(policy, *args):
-        if policy.step == kill_at and dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        if policy.step == stop_at and dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        metrics = step(policy, *args)
-        moments = [x for state in policy.optimizer.state.values() for x in state.values() if x.dim()]
+    def noting_log(run, metrics):
+        policy = run.policy
+        moments = [x for state in run.optimizer.state.values() for x in state.values() if x.dim()]
         held = [*policy.model.parameters(), *(weight.grad for weight in policy.weights), *moments]
         mine = sum((x.to_local() if isinstance(x, DTensor) else x).untyped_storage().nbytes() for x in held)
         note = {"share": mine / sum(x.nbytes for x in held), "loss_scale": policy.loss_scale}
         Path(f"{flags['output_dir']}.{dist.get_rank()}").write_text(json.dumps(note))
-        return metrics
+        log(run, metrics)
+        if run.step == kill_at and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if run.step == stop_at and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
 
     with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
-        dpo.train_step = noting_step
+        dpo.Run.log = noting_log
         for flags in runs:
             kill_at, stop_at = flags.pop("kill_at", None), flags.pop("stop_at", None)
             if node_folders := flags.pop("node_folders", None):
@@ -133,14 +133,14 @@ def world(llama, data, tmp_path_factory):
     for case in CASES:
         train(flags(case, f"one {case}"))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        interrupt(patch, dpo, "train_step", 4)
+        interrupt(patch, dpo.AdamW, "step", 4)
         train(flags("full", "begun by one"))
     shutil.copytree(home / "begun by one", home / "unshared")
     unshared = {"output_dir": "unshared", "node_folders": [str(home), str(tmp_path_factory.mktemp("other node"))]}
 
     runs = [flags(case, f"two {case}") for case in CASES]
     runs += [flags("full", "begun by one", resume=True), flags("full", "", resume=True) | unshared]
-    runs += [flags("lora", "stopped", stop_at=2), flags("lora", "stopped and resumed", stop_at=2)]
+    runs += [flags("lora", "stopped", stop_at=3), flags("lora", "stopped and resumed", stop_at=3)]
     runs += [flags("lora", "stopped and resumed", resume=True), flags("full", "killed", kill_at=3)]
     assert launch([__file__, json.dumps(runs)], nodes=1)
     assert len(read_jsonl(home / "killed/metrics.jsonl")) == 3
@@ -211,17 +211,17 @@ def test_two_nodes_go_on_after_sigkill(world):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loading_and_merging_take_memory_for_a_share_alone(tmp_path, monkeypatch):
-    from dpo_cov_extras import sharding
+    from dpo_cov_extras.model import sharding
 
     def private_bytes():
         return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
 
     base = make_model(tmp_path / "base", hidden_size=1024, intermediate_size=8200, num_hidden_layers=2)
     hf.AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16").save_pretrained(base)  # loading must widen it
-    chat = dpo.Chat(make_adapter(base, tmp_path / "sft"), dpo.Args(shard=True))
+    args = dpo.Args(make_adapter(base, tmp_path / "sft"), lora_rank=0, shard=True)
     monkeypatch.setattr(sharding, "dist", mock.Mock(get_world_size=lambda: 8, get_rank=lambda: 3))
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "")
-    model = chat.load_model(torch.float32).merge_and_unload()
+    model = dpo.load_model(args)
     whole, before = sum(weight.nbytes for weight in model.parameters()), private_bytes()
     for weight in model.parameters():
         weight.data.add_(0)  # now it takes all its pages

@@ -1,7 +1,6 @@
 """The optimizer, the precision and the memory of a step, against loops written apart from the scripts."""
 
 import math
-import random
 
 import peft
 import pytest
@@ -59,17 +58,16 @@ def test_weights_follow_a_plain_adamw_loop(script, llama, data, tmp_path, rank, 
     assert (found - end).norm() < 0.004 * (end - start).norm()
 
 
-def saved_for_backward(dpo, model, data, **flags):
-    args = dpo.Args(model=model, dataset=data, dtype="fp32", **flags)
-    policy, sizes = dpo.Policy(args, dpo.Chat(model, args)), []
+def saved_for_backward(model, data, **flags):
+    policy, sizes = offline_dpo_cov.make_policy(offline_dpo_cov.Args(model, dtype="fp32", **flags))[0], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-        logp = policy.logps(load_pairs(model, data)[0])
+        logp = policy.token_logps(load_pairs(model, data)[0])
     return sum(sizes), torch.cat([g.flatten() for g in torch.autograd.grad(logp.sum(), policy.weights)])
 
 
-def test_gradient_checkpointing_keeps_less_and_changes_nothing(script, llama, data):
+def test_gradient_checkpointing_keeps_less_and_changes_nothing(llama, data):
     (kept, gradient), (fewer, same) = (
-        saved_for_backward(script("offline_dpo_cov"), llama, data, gradient_checkpointing=on) for on in (False, True)
+        saved_for_backward(llama, data, gradient_checkpointing=on) for on in (False, True)
     )
     assert fewer < kept / 2 and torch.allclose(gradient, same, atol=1e-4)
 
@@ -79,10 +77,9 @@ def test_the_add_on_changes_no_loss(llama, data, tmp_path, capsys):
     with_it = run(offline_dpo_cov, llama, data, tmp_path / "with", **flags)
     without = run(alone("offline_dpo_cov"), llama, data, tmp_path / "without", **flags)
     printed = capsys.readouterr().out
-    assert "fast path" in printed and "plain path, without the add-on" in printed, printed
+    assert "fast path" in printed and "without the add-on" in printed, printed
     assert len(without) == 12
     for ours, theirs in zip(with_it, without, strict=True):
-        del theirs["tokens_per_second"]
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
@@ -106,12 +103,17 @@ def test_fp16_neither_underflows_nor_loses_a_batch_to_overflow(llama, data, tmp_
     assert scale < 2**14 if beta > 1 else scale == 2**14
 
 
-def test_packs_hold_each_pair_once_within_the_budget(script, llama):
-    dpo, rng = script("offline_dpo_cov"), random.Random(0)
-    args = dpo.Args(model=llama, pack_tokens=60)
-    policy = dpo.Policy(args, dpo.Chat(llama, args))
-    for _ in range(100):
-        batch = [dpo.Pair(*([1] * rng.randint(1, 30) for _ in range(3))) for _ in range(rng.randint(1, 12))]
-        packs = policy.my_packs(batch)
-        assert sorted(i for pack in packs for i in pack) == list(range(len(batch)))
-        assert all(len(pack) == 1 or sum(dpo.tokens(batch[i]) for i in pack) <= 60 for pack in packs)
+def test_a_lone_copy_keeps_a_small_update_in_bf16(llama, data):
+    """Added to a product that is already rounded, most of an update this small would vanish."""
+    dpo, margins = alone("offline_dpo_cov"), []
+    for dtype in "fp32", "bf16":
+        policy, _ = dpo.make_policy(dpo.Args(llama, dtype=dtype))
+        layer, x = policy.model.base_model.model.model.layers[0].mlp.up_proj, torch.randn(4000, 32)
+        with torch.no_grad(), policy.autocast:
+            x = x.to(layer.weight.dtype)
+            before = layer(x).float()
+            layer.lora_B.default.weight.fill_(1e-4)
+            torch.clear_autocast_cache()
+            exact = layer.lora_B.default(layer.lora_A.default(x)).float()
+            margins.append(((layer(x) - before) * exact).sum() / exact.square().sum())
+    assert margins == pytest.approx([1, 1], abs=0.1)

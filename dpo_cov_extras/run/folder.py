@@ -86,7 +86,10 @@ class Run:
         self.chat, self.policy, self.optimizer, self.held_out, self.shown = chat, policy, optimizer, held, {}
         for pair in held if self.args.eval_dataset or self.args.eval_split else ():
             pair.source = "eval"
-        self.record |= {"reference_sha256": policy.reference_sha256, "adapter_sha256": record.hash_adapter(policy)}
+        self.record |= {
+            "reference_sha256": policy.reference_sha256,
+            "adapter_config_sha256": record.hash_adapter(policy),
+        }
         if self.saved:
             record.require_same(migrations.comparable(self.saved, policy), self.record, self.folder)
         self.state = checkpoint.read(self.folder / "checkpoint.pt", policy)
