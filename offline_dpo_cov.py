@@ -83,7 +83,7 @@ class Args(MoreFlags):
     lora_rank: int = 16
     """rank of a new adapter; 0 trains every weight"""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """the precision; auto is bf16 on a GPU that has it, and fp32 on a CPU"""
+    """auto is bf16 on a GPU that has it, and fp32 on a CPU"""
     seed: int = 1
     """seed of everything random"""
     output_dir: Path | None = None
@@ -122,12 +122,12 @@ class Pair:
     chosen: list[int]
     rejected: list[int]
     row: int  # its place in the dataset
-    group: int  # equal for pairs that share a prompt, however it was cut
+    group: int  # equal for pairs that share a prompt
     columns: dict[str, Any]  # its whole row, for a loss that wants more of it
     source: str = "dataset"
     flipped: bool = False
-    ref_logp: list[float] = field(default_factory=list)  # of the two replies: all that training needs of the reference
-    stats: dict[str, Any] = field(default_factory=dict)  # figures for the log, as of its last loss
+    ref_logp: list[float] = field(default_factory=list)  # of the two replies: all that is kept of the reference
+    stats: dict[str, Any] = field(default_factory=dict)  # figures for the log
 
 
 def reply_logps(policy: Policy, pairs: list[Pair]) -> Tensor:
@@ -153,7 +153,7 @@ def pair_losses(policy: Policy, pairs: list[Pair], args: Args) -> Tensor:
 
 def fit(policy: Policy, optimizer: AdamW, batches: list[list[Pair]], held: list[Pair], run: Run, args: Args) -> None:
     """One step on each batch's mean loss, and a look at the held-out pairs after each epoch."""
-    for step, batch in run.steps(batches):  # a resumed run skips those that it has taken
+    for step, batch in run.steps(batches):  # a resumed run skips those already taken
         optimizer.zero_grad()
         for pack in policy.accumulate(batch):  # pieces that fit in memory; at the end, processes sum their gradients
             loss = pair_losses(policy, pack, args)
@@ -189,7 +189,7 @@ def main(args: Args) -> None:
 
 
 def make_policy(args: Args, pairs: list[Pair] | None = None) -> tuple[Policy, AdamW]:
-    import peft  # here, so that --help need not wait for it
+    import peft  # here, so that --help is quick
 
     torch.manual_seed(args.seed)
     model = load_model(args)
@@ -202,7 +202,7 @@ def make_policy(args: Args, pairs: list[Pair] | None = None) -> tuple[Policy, Ad
 
 @torch.no_grad()
 def score_reference(policy: Policy, batches: list[list[Pair]], run: Run) -> None:
-    for pack in run.unscored(batches):  # in training's own pieces, so that even the rounding agrees
+    for pack in run.unscored(batches):  # in training's own pieces, so the rounding agrees
         for pair, logp in zip(pack, reply_logps(policy, pack).tolist()):
             pair.ref_logp = logp
 
@@ -263,7 +263,7 @@ def split(pairs: list[Pair], taken: set[int], chat: Chat, args: Args) -> tuple[l
 
 
 def demo_rows() -> Iterator[dict[str, Any]]:
-    """Made-up reviews, in which the positive one is preferred to the negative one."""
+    """Made-up reviews, in which the positive one is preferred."""
     places = "hotel diner museum cafe cinema gym bakery hostel theater market spa library bar zoo airport campsite"
     faults = ["dirty", "gloomy", "noisy", "boring", "smelly", "slow", "cold", "awful", "overpriced", "run-down"]
     good = ["a delight", "wonderful", "full of charm", "a real treat", "lovely and welcoming", "better than I hoped"]
@@ -305,7 +305,7 @@ def require(condition: object, message: str) -> None:
         sys.exit(f"error: {message}")
 
 
-if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_extras would read in another way.
+if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on would read in another way.
     import hashlib
     import json
     import re
@@ -319,10 +319,10 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
     from tqdm import tqdm
 
     MORE = r"(system_prompt|history|context|input|instruction|question|conversation|turn|tool|image|video|audio)s?"
-    MARKUP = r"^\s*(Human:|\[\s*\{\s*\W(role|content|from)|\[INST|<\|)|</think>"  # a chat as text, or reasoning
+    MARKUP = r"^\s*(Human:|\[\s*\{\s*\W(role|content|from)|<\S*[|_])|\[INST|</think>"  # a chat as text, or reasoning
 
     def refuse(condition: object, what: str) -> None:
-        require(not condition, f"{what} needs dpo_cov_extras beside this file")
+        require(not condition, f"{what} needs dpo_cov_extras")
 
     def read_rows(args: Args) -> Iterable[dict[str, Any]]:
         path, kind = Path(args.dataset), Path(args.dataset).suffix.lower()
@@ -335,8 +335,8 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         return datasets.load_dataset(args.dataset, split=args.split)
 
     def report_rows(args: Args, usable: dict[str, int], notes: dict[str, list[int]]) -> None:
-        print(args.dataset, usable | {note: len(rows) for note, rows in notes.items()})
-        refuse(not any(usable.values()), "no row is usable; any shape but prompt, chosen and rejected")
+        print("From prompt, system, chosen and rejected:", usable | {note: len(rows) for note, rows in notes.items()})
+        refuse(not any(usable.values()), "no row is usable, and any other shape")
 
     def as_turns(value: Any, role: str) -> list[Any]:
         turns = value if isinstance(value, list) else [{"role": role, "content": value}]
@@ -346,7 +346,6 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         return turns
 
     def parse(row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-        """The prompt's turns, and the replies that are not empty. A side that is a whole chat brings its own prompt."""
         refuse(not isinstance(row, dict), f"the row {row!a:.99}")
         row = {key.strip().lower(): value for key, value in row.items() if value not in (None, "", [])}
         system, prompt = as_turns(row.get("system", []), "system"), as_turns(row.get("prompt", []), "user")
@@ -361,7 +360,8 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
         turns = [turn for turn in system + asked if turn["role"] != "system" or turn["content"].strip()]
         roles = " ".join(turn["role"] for turn in turns + [side[-1] for side in sides])
         is_plain = re.fullmatch(f"(system )?(user assistant )*user( assistant){{{len(sides)}}}", roles)
-        refuse(not is_plain or prompt[:-1] not in ([], asked[:-1]), f"a chat of the roles '{roles}'")
+        is_odd = prompt and (prompt[-1]["role"] != "user" or prompt[:-1] not in ([], asked[:-1]))
+        refuse(is_odd or not is_plain, f"a chat of the roles '{roles}'")
         return turns, [side[-1] for side in sides if side[-1]["content"].strip()]
 
     class Chat:
@@ -372,17 +372,18 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             self.context = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
             self.tokenize = partial(self.tokenizer.encode, add_special_tokens=False)
             self.controls = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-            refuse(not self.tokenizer.chat_template, f"{args.model}, which has no chat template,")
+            refuse(not self.tokenizer.chat_template, "a model with no template")
 
         def render(self, turns: list[Any], ask: bool) -> list[int]:
-            options = {"add_generation_prompt": ask, "tokenize": False, "strftime_now": datetime(2025, 1, 1).strftime}
-            text = self.tokenizer.apply_chat_template(turns, **options)
+            own = self.tokenizer.get_chat_template()
+            dated = re.sub(r"strftime_now\((.+?)\)", lambda m: datetime(2025, 1, 1).strftime(m[1]), own)
+            text = self.tokenizer.apply_chat_template(turns, None, None, dated, ask, tokenize=False)
             for said in (turn["content"].strip() for turn in turns):
-                refuse(said not in text or self.controls & {*self.tokenize(said)}, f"to template {said!a:.99}")
+                is_lost = text.count(said) < sum(turn["content"].count(said) for turn in turns)
+                refuse(is_lost or self.controls & {*self.tokenize(said)}, f"to template {said!a:.99}")
             return self.tokenize(text)
 
         def encode(self, row: dict[str, Any]) -> tuple[list[int], list[list[int]]]:
-            """As inference sees them: the generation prompt, and each reply up to the token that ends its turn."""
             turns, replies = parse(row)
             prompt, encoded = self.render(turns, ask=True), []
             for reply in replies:
@@ -397,13 +398,12 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
             bos = prompt[:1] if room > 1 and prompt[0] == self.tokenizer.bos_token_id else []
             return prompt if len(prompt) <= room else bos + prompt[len(bos) - room :]
 
-    def uses_bf16(args: Args) -> bool:
-        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        return args.dtype == "bf16" or (args.dtype == "auto" and has_bf16)
-
     def load_model(args: Args) -> Any:
         refuse(args.dtype == "fp16" or "WORLD_SIZE" in os.environ, "--dtype fp16 or torchrun")
-        dtype = torch.bfloat16 if uses_bf16(args) and args.lora_rank else torch.float32  # trained weights are fp32
+        refuse(args.dtype == "bf16" and not args.lora_rank, "to train every weight in bf16")  # updates round away
+        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        is_bf16 = args.dtype == "bf16" or (args.dtype == "auto" and has_bf16 and args.lora_rank)
+        dtype = torch.bfloat16 if is_bf16 else torch.float32
         model, info = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
         has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA would ignore
         refuse(info["missing_keys"] or has_cap or hasattr(model, "hf_quantizer"), f"a model like {args.model}")
@@ -418,7 +418,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse whatever dpo_cov_e
 
     class Policy:
         def __init__(self, model: Any, args: Args, pairs: list[Pair] | None) -> None:
-            self.model, self.autocast = model, torch.autocast(model.device.type, torch.bfloat16, uses_bf16(args))
+            self.model, self.autocast = model, torch.autocast(model.device.type, model.dtype, model.dtype.itemsize < 4)
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
             for layer in model.modules():
                 if type(layer) is lora.Linear and not layer.lora_variant:

@@ -67,12 +67,9 @@ class Run(folder.Run):
         self.record |= hashes
         if not self.samples and not (self.folder / "checkpoint.pt").exists():  # with no label yet, it may be mended
             self.saved = {key: value for key, value in self.saved.items() if key not in ("judge", *hashes)}
-        is_recorded = hashes.items() <= self.saved.items()
-        if hashes and is_recorded:  # the same judge, wherever it now is
+        if hashes and hashes.items() <= self.saved.items():  # the same judge, wherever it now is
             self.saved.pop("judge", None)
         self.begin(chat, policy, optimizer, train, held)
-        if not is_recorded:
-            write_lines(self.folder / "args.json", [self.record])
 
     def saved_samples(self, prompts: Sequence[Prompt]) -> list[Line]:
         """The lines for these prompts, if an earlier attempt got that far."""

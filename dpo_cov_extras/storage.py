@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,7 +54,7 @@ class Cache:
 
     def __init__(self, stem: Path) -> None:
         lines = [line for path in stem.parent.glob(f"{stem.name}.*.jsonl") for line in read_lines(path)]
-        self.stem, self.known = stem, {key: result for key, result in lines if result is not None}
+        self.stem, self.known = stem, {key: result for key, result in lines if is_sound(result)}
 
     def recall(
         self, contexts: Sequence[Any], jobs: Sequence[Job], work: Callable[[list[Job]], Iterable[tuple[Job, Any]]]
@@ -71,6 +72,10 @@ class Cache:
                         self.known[key] = result
                         print(json.dumps([key, result]), file=log, flush=True)
         return [self.known.get(key or digest(contexts[0], job)) for key, job in zip(keys, jobs)]
+
+
+def is_sound(result: Any) -> bool:
+    return math.isfinite(result) if isinstance(result, float) else result is not None
 
 
 def digest(*values: Any) -> str:

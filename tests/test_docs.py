@@ -1,6 +1,7 @@
 import re
 import shlex
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -13,6 +14,7 @@ import eval_alpaca
 import offline_dpo_cov
 import online_dpo_cov
 import zpg_gridworld
+from dpo_cov_extras import export
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FLAGS = {
@@ -24,12 +26,14 @@ FLAGS["online_dpo_cov"] = online_dpo_cov.OnlineArgs
 def test_the_recipes_for_a_result_work_and_the_plain_loop_learns(llama, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     offline_dpo_cov.main(offline_dpo_cov.Args(llama, data, lr=0.01, output_dir=tmp_path / "runs/demo"))
+    export.main(export.Args("runs/demo", tmp_path / "exported"))
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/using.md").read_text(), re.DOTALL):
         exec(code.replace(offline_dpo_cov.Args.model, llama), names)
-    merged = hf.AutoModelForCausalLM.from_pretrained("merged")
-    assert reply_logp(merged, [5], [6, 7]) == pytest.approx(reply_logp(names["chat"].model, [5], [6, 7]), abs=1e-3)
-    assert not torch.equal(weights("merged"), weights(llama))
+    adapter = peft.AutoPeftModelForCausalLM.from_pretrained("runs/demo/model")
+    merged = hf.AutoModelForCausalLM.from_pretrained("exported")
+    assert reply_logp(merged, [5], [6, 7]) == pytest.approx(reply_logp(adapter, [5], [6, 7]), abs=1e-3)
+    assert not torch.equal(weights("exported"), weights(llama))
     assert names["loss"].mean() < 0.6 and names["parts"]["z"].min() > 0.2
 
 
@@ -38,7 +42,9 @@ def test_documented_commands_parse():
     commands = re.findall(r"python (\w+)\.py([^`&\n]*)", text)
     assert len(commands) > 15
     for script, flags in commands:
-        assert isinstance(tyro.cli(FLAGS[script], args=shlex.split(flags, comments=True)), FLAGS[script])
+        assert isinstance(
+            tyro.cli(FLAGS[script], args=shlex.split(re.sub(r"\$\w+", "1", flags), comments=True)), FLAGS[script]
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import math
 import subprocess
 import sys
 import tarfile
@@ -29,6 +30,7 @@ import eval_alpaca
 import offline_dpo_cov
 import online_dpo_cov
 from dpo_cov_extras import migrations
+from dpo_cov_extras.storage import Cache, digest
 
 FLAGS = {"batch_size": 4, "lr": 1e-3, "save_every": 2, "val_fraction": 0.15, "flip_rate": 0.2, "dtype": "fp32"}
 ONLINE = FLAGS | {"prompts_per_iteration": 5, "max_new_tokens": 6}
@@ -183,10 +185,16 @@ def test_an_endpoints_answers_are_reused_only_where_sound(release, llama, tmp_pa
     assert len(requests) == 6 + again and before.items() <= snapshot(tmp_path / "out/cache").items()
 
 
-@only_the_first
-def test_auto_stays_fp32_where_it_would_now_be_fp16(release, llama, data, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("release", "dtype"), [("0.1.0", "fp32"), ("0.2.0", "fp16")], indirect=["release"])
+def test_on_a_gpu_without_bf16_auto_keeps_what_it_was(release, llama, data, tmp_path, monkeypatch, capsys, dtype):
     killed_offline(release, monkeypatch, llama, data, tmp_path, dtype="auto")
     monkeypatch.setattr(migrations, "pick_device", lambda dtype: (torch.device("cuda"), torch.float16))
-    args = offline_dpo_cov.Args(llama, data, output_dir=tmp_path, resume=True, **FLAGS | {"dtype": "auto"})
-    offline_dpo_cov.main(args)
-    assert args.dtype == "fp32" and "Resuming after step 2" in capsys.readouterr().out
+    for step in 2, 6:
+        offline(offline_dpo_cov, llama, data, tmp_path, dtype="auto")
+        printed = capsys.readouterr().out
+        assert f"Resuming after step {step}" in printed and f"torch.float{dtype[2:]}" in printed
+
+
+def test_a_saved_nan_is_no_answer(tmp_path):
+    write_jsonl(tmp_path / "judgements.1.jsonl", [[digest(None, "a"), math.nan], [digest(None, "b"), 2.0]])
+    assert Cache(tmp_path / "judgements").recall([None], ["a", "b"], lambda jobs: [(j, 1.0) for j in jobs]) == [1, 2]

@@ -81,7 +81,8 @@ def test_a_lone_trainer_refuses_the_add_ons_work_by_name(name, llama, gpt2, data
     (tmp_path / "rewards.py").write_text("def f(completions, **_): return list(map(len, completions))")
     capped = helpers.make_model(tmp_path / "gemma", "gemma2")
     judge = ["--judge", f"{tmp_path}/rewards.py:f"] * (name == "online_dpo_cov")
-    cases = {"--resume": ["--resume"], "fp16": ["--dtype", "fp16"], "no chat template": ["--model", gpt2]}
+    cases = {"--resume": ["--resume"], "fp16": ["--dtype", "fp16"], "no template": ["--model", gpt2]}
+    cases |= {"every weight in bf16": ["--dtype", "bf16", "--lora-rank", 0]}
     cases |= {"adapter": ["--model", adapter], "a.csv": ["--dataset", tmp_path / "a.csv"], "gemma": ["--model", capped]}
     for words, flags in [*cases.items(), ("torchrun", [])]:
         if words == "torchrun":

@@ -58,7 +58,7 @@ class Policy:
         from transformers import GradientCheckpointingLayer
 
         from dpo_cov_extras.fast.check import choose_path
-        from dpo_cov_extras.model import memory, sharding
+        from dpo_cov_extras.model import loading, memory, rounding, sharding
 
         self.model, self.is_sharded = model, args.shard
         self.source = source = Source(args.model, args)
@@ -66,6 +66,8 @@ class Policy:
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.float()  # in 16 bits, small updates would round away
+        if not args.lora_rank and source.dtype != torch.float32:
+            rounding.dither(model, source.dtype, args.shard)
         if source.stored_method:
             quantized.require_gradients(model, source)
         if args.shard:  # left to autocast, every trained weight would keep a whole 16-bit copy until the backward pass
@@ -88,6 +90,8 @@ class Policy:
         held = f"{processes.count()} shards, " if args.shard else f"frozen weights {frozen}, " if frozen else ""
         count = sum(weight.numel() for weight in self.weights)
         say(f"{args.model}: training {count:,} weights on {source.device} in {source.dtype}, {held}{self.path.name}")
+        if experts := loading.frozen_experts(model):
+            say(f"The experts' {experts:,} weights stay frozen: peft does not adapt them. --lora-rank 0 trains them")
 
     def token_logps(self, pairs: Sequence[Tokens]) -> Tensor:
         """The log-prob of each token of each reply: [pairs, 2, tokens], the chosen reply first, padded with 0."""

@@ -44,6 +44,8 @@ class Run:
         self.is_in_step = False
         self.pairs: dict[str, Pair] = {}  # every pair that has been met, by a name that a resumed run gives it again
         self.names: dict[int, str] = {}
+        self.shown: Sequence[Pair] = []  # the demo's examples
+        self.before: list[str] = []
 
     def __enter__(self) -> Self:
         if processes.is_main():
@@ -75,21 +77,18 @@ class Run:
     ) -> None:
         self.record["tokens_and_split_sha256"] = record.hash_tokens(train, held, None)
         self.begin(chat, policy, optimizer, train, held)
-        self.shown = {
-            id(pair): report.greedy_reply(policy, chat, pair) for pair in held[:2] if self.args.dataset == "demo"
-        }
+        self.shown = held[:2] if self.args.dataset == "demo" else []
+        self.before = report.greedy_replies(policy, chat, self.shown)
 
     def begin(
         self, chat: Chat, policy: Policy, optimizer: Optimizer, train: Sequence[Pair], held: Sequence[Pair]
     ) -> None:
         """Nothing is written until the run is known to be the same. The weights stay the reference's until `steps`."""
-        self.chat, self.policy, self.optimizer, self.held_out, self.shown = chat, policy, optimizer, held, {}
+        self.chat, self.policy, self.optimizer, self.held_out = chat, policy, optimizer, held
         for pair in held if self.args.eval_dataset or self.args.eval_split else ():
             pair.source = "eval"
-        self.record |= {
-            "reference_sha256": policy.reference_sha256,
-            "adapter_config_sha256": record.hash_adapter(policy),
-        }
+        self.record["reference_sha256"] = policy.reference_sha256
+        self.record["adapter_config_sha256"] = record.hash_adapter(policy)
         if self.saved:
             record.require_same(migrations.comparable(self.saved, policy), self.record, self.folder)
         self.state = checkpoint.read(self.folder / "checkpoint.pt", policy)
@@ -102,7 +101,7 @@ class Run:
         seen = processes.gather((self.step, len(self.ref_logps)))  # and no process writes until all have read
         require(len(set(seen)) == 1, f"cannot resume {self.folder}: every node must see the same checkpoint.pt there")
 
-        if self.saved.get("format_version") != record.FORMAT_VERSION:
+        if any(key.endswith("sha256") and key not in self.saved for key in self.record):  # new, or of an older format
             write_lines(self.folder / "args.json", [self.record])
         write_lines(self.folder / "metrics.jsonl", self.lines)
         write_lines(self.reference_log, [self.ref_logps])
@@ -183,9 +182,8 @@ class Run:
         require(is_sound, f"the log-probs are not finite after step {self.step}; the last checkpoint is kept")
         self.board.flush()
         last_seen = {name: report.last_seen(pair) for name, pair in self.pairs.items()}
-        checkpoint.save(
-            self.folder / "checkpoint.pt", self.policy, self.optimizer, {"step": self.step, "last_seen": last_seen}
-        )
+        state = {"step": self.step, "last_seen": last_seen}
+        checkpoint.save(self.folder / "checkpoint.pt", self.policy, self.optimizer, state)
 
     def save_model(self, name: str) -> None:
         """A resumed run that is past this point has later weights, and saves nothing."""
@@ -200,14 +198,12 @@ class Run:
             write_lines(self.folder / "cache" / "examples.jsonl", few)  # an export checks itself on them
             with atomic(self.folder / name) as scratch:
                 saving.save(scratch, self.policy.model, self.chat, self.policy.source)
-                model_card.write(
-                    scratch, self.record, self.lines, self.policy, report.accuracy(self.lines, self.held_out)
-                )
+                accuracy = report.accuracy(self.lines, self.held_out)
+                model_card.write(scratch, self.record, self.lines, self.policy, accuracy)
 
     def finish(self, pairs: Sequence[Pair]) -> None:
         """Save the model, and pairs.jsonl with the labels that it doubts most first."""
-        shown = [pair for pair in self.held_out if id(pair) in self.shown]
-        after = [report.greedy_reply(self.policy, self.chat, pair) for pair in shown]
+        after = report.greedy_replies(self.policy, self.chat, self.shown)
         self.save_model("model")
         ranked = sorted(pairs, key=lambda pair: tuple(report.last_seen(pair).values()))
         write_lines(self.folder / "pairs.jsonl", (report.pair_record(pair, self.chat) for pair in ranked))
@@ -215,11 +211,9 @@ class Run:
             say(f"Held-out preference accuracy: {accuracy}")
         if found := report.flipped_labels(ranked):
             say(found)
-        for pair, new in zip(shown, after):
-            say(f"{report.preview(pair, self.chat)}\n  before: {self.shown[id(pair)]!r}\n  after:  {new!r}")
-        say(
-            f"Saved the model in {self.folder / 'model'}, and the most doubtful labels in {self.folder / 'pairs.jsonl'}"
-        )
+        for pair, old, new in zip(self.shown, self.before, after):
+            say(f"{report.preview(pair, self.chat)}\n  before: {old!r}\n  after:  {new!r}")
+        say(f"Saved the model in {self.folder / 'model'}, and the most doubtful labels beside it in pairs.jsonl")
 
 
 def check_flags(args: TrainerFlags, script: str) -> None:

@@ -17,6 +17,7 @@ FORMAT_VERSION = 3
 # Paths may be spelled anew, since what they hold is hashed. The rest does not change the result.
 MAY_CHANGE = {"model", "dataset", "eval_dataset", "chat_template", "output_dir", "script", "versions"}
 MAY_CHANGE |= {"resume", "save_every", "track", "pack_tokens", "gradient_checkpointing", "shard", "judge_concurrency"}
+MAY_BE_HARMLESS = {"script_sha256", "reward_file_sha256", "judge_model_sha256", "served_model_sha256"}
 
 
 def as_record(args: TrainerFlags) -> dict[str, Any]:
@@ -52,5 +53,5 @@ def require_same(saved: dict[str, Any], record: dict[str, Any], folder: Path) ->
     if saved.get("judge") and Path(saved["judge"]).resolve() == Path(str(record.get("judge"))).resolve():
         ignored.add("judge")
     for key in sorted(saved.keys() & record.keys() - ignored, key=lambda key: ("sha256" in key, key)):
-        advice = ". If your edit leaves the result alone, delete that key from args.json" * (key == "script_sha256")
+        advice = ". If the change leaves the result alone, delete that key from args.json" * (key in MAY_BE_HARMLESS)
         require(saved[key] == record[key], f"cannot resume {folder}: {key} has changed from {saved[key]}{advice}")

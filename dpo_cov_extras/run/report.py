@@ -14,6 +14,7 @@ from dpo_cov_extras.data.chat import Chat
 from dpo_cov_extras.fast.pairs import common
 from dpo_cov_extras.model.policy import Pair, Policy
 from dpo_cov_extras.processes import is_main
+from dpo_cov_extras.sampling import left_padded
 
 
 class Board(AbstractContextManager["Board"]):
@@ -55,15 +56,17 @@ def show_example(chat: Chat, pairs: Sequence[Pair]) -> None:
             say(f"  row {pair.row}, {name} ({len(ids)} tokens) ends {chat.tokenizer.decode(ids[-24:])!r}")
 
 
-def greedy_reply(policy: Policy, chat: Chat, pair: Pair) -> str:
+def greedy_replies(policy: Policy, chat: Chat, pairs: Sequence[Pair]) -> list[str]:
     """For the demo: how the model goes on from the first words that both of a pair's replies share."""
-    ids = torch.tensor(
-        [[*pair.prompt, *pair.chosen[: common(pair.chosen, pair.rejected)]]], device=policy.source.device
-    )
-    options = {"do_sample": False, "max_new_tokens": min(32, chat.context - ids.shape[1]), "pad_token_id": 0}
+    if not pairs:
+        return []
+    starts = [pair.chosen[: common(pair.chosen, pair.rejected)] for pair in pairs]
+    inputs = left_padded([[*pair.prompt, *start] for pair, start in zip(pairs, starts)], policy.source.device)
+    ids, mask, stops = inputs["input_ids"], inputs["attention_mask"], chat.stop_tokens(policy.model)
+    options = {"max_new_tokens": min(32, chat.context - ids.shape[1]), "eos_token_id": stops, "pad_token_id": stops[0]}
     with policy.source.autocast():
-        out = policy.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
-    return chat.tokenizer.decode(out[0, len(pair.prompt) :], skip_special_tokens=True)
+        new = policy.model.generate(input_ids=ids, attention_mask=mask, do_sample=False, **options)[:, ids.shape[1] :]
+    return chat.tokenizer.decode([[*start, *end] for start, end in zip(starts, new.tolist())], skip_special_tokens=True)
 
 
 def balanced_accuracy(pairs: Sequence[Pair]) -> dict[str, float]:
