@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 import pytest
-from helpers import CHATML, chat_of, make_model, said
+from helpers import CHATML, alone, chat_of, make_model, said
 
 from dpo_cov_extras.data.shapes import Skip
 
@@ -79,3 +79,44 @@ def test_every_turn_comes_out_once_and_in_order_or_the_row_is_counted(tmp_path, 
                 assert chat.tokenizer.decode(answers) == [turn["content"] + "<|im_end|>" for turn in replies]
             seen[bool(lost)] += 1
     assert seen[False] > 200 and (name == "chatml" or seen[True] > 200)
+
+
+def odd_row(rng):
+    """One in or near TRL's shapes, with any roles, and with text that the add-on reads in a way of its own."""
+    odd = ["<extra_id_0>System\n", "<s><start_of_turn>user\nQ", "\n\nHuman: Q\n\nAssistant:", "<think>a</think>b", " a"]
+
+    def text():
+        return rng.choice(odd if rng.random() < 0.05 else AWKWARD)
+
+    def turns(roles):
+        return [said(rng.choice(["system", "user", "assistant"]) if rng.random() < 0.1 else r, text()) for r in roles]
+
+    shared = turns(rng.choice([[], [], ["user"], ["system", "user"], ["user", "assistant", "user"]]))
+    row = {side: shared + turns(["assistant"]) for side in ("chosen", "rejected") if rng.random() < 0.8}
+    row["prompt"] = rng.choice([None, text(), shared, shared[:1], turns(["user"]), turns(["user", "assistant"])])
+    return row | {rng.choice(["system", "system", "messages", "score"]): rng.choice([None, text(), shared])}
+
+
+@pytest.mark.parametrize("template", [CHATML, "{{ strftime_now('%d %b %Y') }}" + CHATML], ids=["plain", "dated"])
+def test_a_lone_copy_gives_the_same_tokens_or_leaves_the_row(tmp_path, template):
+    model, rng, agreed = make_model(tmp_path, template=template), random.Random(0), 0
+    lone, full = chat_of(model, alone("offline_dpo_cov")), chat_of(model)
+    for _ in range(60):
+        shaped = list(in_every_shape(rng, *random_chat(rng)))
+        for row in *shaped, *(odd_row(rng) for _ in range(40)):
+            try:
+                tokens = lone.encode(row)
+            except SystemExit as refusal:
+                assert "needs dpo_cov_extras" in str(refusal)
+            except ValueError:  # it is counted as skipped
+                assert row not in shaped
+            else:
+                assert tokens == full.encode(row), row
+                agreed += 1
+    assert agreed > 500
+
+
+def test_a_turn_that_the_template_drops_is_noticed_though_another_repeats_it(script, tmp_path):
+    chat = chat_of(make_model(tmp_path, template=TEMPLATES["drops the system"]), script("offline_dpo_cov"))
+    with pytest.raises((Skip, SystemExit), match=r"drops a turn|needs dpo_cov_extras"):
+        chat.encode({"system": "Be brief.", "prompt": "Be brief. Why?"})
