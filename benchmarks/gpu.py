@@ -161,7 +161,7 @@ class Checks:
 
     def online_iteration(self) -> tuple[bool, str]:
         rule = self.folder / "rule.py"
-        rule.write_text("def total(completions, **_):\n    return [sum(map(int, c.split())) for c in completions]\n")
+        rule.write_text("def total(completions, **_):\n    return [sum(c.encode()) for c in completions]\n")
         flags = "--judge", f"{rule}:total", "--iterations", "1", "--max-new-tokens", "16", "--offline-fraction", "0"
         self.run("online", *flags, script=online)
         samples, losses = self.column("online", "samples.jsonl", "row"), self.column("online", "metrics.jsonl", "loss")
