@@ -199,3 +199,21 @@ def test_a_model_that_has_left_its_run_is_checked_on_probes(llama, data, tmp_pat
         exported(moved, tmp_path / "out", start=str(moved))
     assert_exports(moved, tmp_path / "out", start=llama)
     assert re.search(r"on probes\n.* keeps 100%", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_full_training_in_bf16_learns_as_in_fp32_and_saves_what_it_learned(data, tmp_path, tied):
+    base = make_model(
+        tmp_path / "base", hidden_size=128, intermediate_size=256, initializer_range=0.1, tie_word_embeddings=tied
+    )
+    hf.AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16").save_pretrained(base)
+    flags = {"lora_rank": 0, "lr": 1e-5, "batch_size": 13, "val_fraction": 0, "epochs": 4}
+    exact, ours = (run(base, data, tmp_path / dtype, dtype=dtype, **flags) for dtype in ("fp32", "bf16"))
+    assert ours[0]["rewards/margins"] == 0
+    assert ours[-1]["rewards/margins"] == pytest.approx(exact[-1]["rewards/margins"], rel=0.15)
+    before, learned, kept = (logps(load(name)) for name in (base, tmp_path / "fp32", tmp_path / "bf16"))
+    assert (kept - before) @ (learned - before) / (learned - before).square().sum() == pytest.approx(1, abs=0.15)
+    assert hf.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16/model").dtype == torch.bfloat16
+    assert torch.equal(
+        weights(exported(tmp_path / "bf16", tmp_path / "out")), weights(tmp_path / "bf16/model").bfloat16()
+    )
