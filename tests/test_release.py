@@ -187,7 +187,8 @@ def test_an_endpoints_answers_are_reused_only_where_sound(release, llama, tmp_pa
 
 @pytest.mark.parametrize(("release", "dtype"), [("0.1.0", "fp32"), ("0.2.0", "fp16")], indirect=["release"])
 def test_on_a_gpu_without_bf16_auto_keeps_what_it_was(release, llama, data, tmp_path, monkeypatch, capsys, dtype):
-    killed_offline(release, monkeypatch, llama, data, tmp_path, dtype="auto")
+    killed_offline(release, monkeypatch, llama, data, tmp_path, dtype=dtype)
+    (tmp_path / "args.json").write_text((tmp_path / "args.json").read_text().replace(f'"{dtype}"', '"auto"'))
     monkeypatch.setattr(migrations, "pick_device", lambda dtype: (torch.device("cuda"), torch.float16))
     for step in 2, 6:
         offline(offline_dpo_cov, llama, data, tmp_path, dtype="auto")

@@ -65,7 +65,8 @@ def work(runs):
         policy = run.policy
         moments = [x for state in run.optimizer.state.values() for x in state.values() if x.dim()]
         held = [*policy.model.parameters(), *(weight.grad for weight in policy.weights), *moments]
-        mine = sum((x.to_local() if isinstance(x, DTensor) else x).untyped_storage().nbytes() for x in held)
+        storages = [(x.to_local() if isinstance(x, DTensor) else x).untyped_storage() for x in held]
+        mine = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())  # gradients share theirs
         note = {"share": mine / sum(x.nbytes for x in held), "loss_scale": policy.loss_scale}
         Path(f"{flags['output_dir']}.{dist.get_rank()}").write_text(json.dumps(note))
         log(run, metrics)
