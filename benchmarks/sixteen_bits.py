@@ -67,7 +67,7 @@ def trls(args: dpo.Args) -> Log:
         rank, config = args.lora_rank, trl.DPOConfig(folder, **options)
         lora = peft.LoraConfig("CAUSAL_LM", r=rank, lora_alpha=rank, target_modules="all-linear")
         data = datasets.Dataset.from_list(rows)
-        trainer = Pretokenized(
+        trainer: Any = Pretokenized(
             dpo.load_model(args), args=config, train_dataset=data, processing_class=chat.tokenizer, peft_config=lora
         )
         trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]

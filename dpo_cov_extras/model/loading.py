@@ -25,7 +25,8 @@ def load_base(source: Source, head: str, dtype: torch.dtype | str, by_rows: bool
     kind = "ImageTextToText" if head == "CausalLM" and is_multimodal(source.config, shapes) else head
     is_causal = source.config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     require(is_causal or kind != "CausalLM", f"{source.name} is a {source.config.model_type} model, not a causal LM")
-    options = {"dtype": dtype, "device_map": {"": "cpu" if by_rows else source.device}, "trust_remote_code": False}
+    device = "cpu" if by_rows else source.device
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, "trust_remote_code": False}
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA cannot apply the cap
     own_head = [name for name in shapes if is_score_head(name)]
@@ -64,8 +65,9 @@ def attach(model: Any, source: Source, by_rows: bool = False) -> Any:
 
 def untie(model: Any) -> Any:
     """Call it before a merge, which would otherwise add the head's update to the embeddings, and theirs to the head."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends)
+    ends: tuple[Any, Any] = model.get_input_embeddings(), model.get_output_embeddings()
+    plain: list[Any] = [end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends]
+    embedding, head = plain
     if head.weight is embedding.weight and (embedding, head) != ends:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
