@@ -404,7 +404,8 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on wo
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         is_bf16 = args.dtype == "bf16" or (args.dtype == "auto" and has_bf16 and args.lora_rank)
         dtype = torch.bfloat16 if is_bf16 else torch.float32
-        model, info = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
+        loader: Any = hf.AutoModelForCausalLM
+        model, info = loader.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
         has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA would ignore
         refuse(info["missing_keys"] or has_cap or hasattr(model, "hf_quantizer"), f"a model like {args.model}")
         return model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -422,7 +423,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on wo
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
             for layer in model.modules():
                 if type(layer) is lora.Linear and not layer.lora_variant:
-                    layer.forward = partial(lora_forward, layer)
+                    layer.forward = partial(lora_forward, layer)  # type: ignore
 
         def accumulate(self, batch: list[Pair]) -> list[list[Pair]]:
             return [[pair] for pair in batch]

@@ -159,7 +159,7 @@ class Prompt:
     row: int
     group: int
     columns: dict[str, Any]  # for the judge
-    name: str = ""  # of one draw, whose replies and label it seeds
+    name: str = ""  # of one draw, which it seeds
     most: int = 0  # tokens in a reply
 
 
@@ -223,7 +223,7 @@ def main(args: Args, judge: Callable[[list[Any]], list[Any]] | None = None) -> N
         rater = Judge(judge or args.judge or DEMO_JUDGE, chat, run)
         policy, optimizer = make_policy(args)
         sampler = Sampler(policy, chat, run, args.temperature)
-        reference = [weight.detach().clone() for weight in policy.weights]  # so no second model is needed
+        reference = [weight.detach().clone() for weight in policy.weights]  # no second model
         run.start(chat, policy, optimizer, train, held_out, rounds, rater)
 
         offline, samples = train[: round(args.offline_fraction * len(train))], list[Pair]()
@@ -518,7 +518,8 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on wo
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         is_bf16 = args.dtype == "bf16" or (args.dtype == "auto" and has_bf16 and args.lora_rank)
         dtype = torch.bfloat16 if is_bf16 else torch.float32
-        model, info = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
+        loader: Any = hf.AutoModelForCausalLM
+        model, info = loader.from_pretrained(args.model, dtype=dtype, output_loading_info=True)
         has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA would ignore
         refuse(info["missing_keys"] or has_cap or hasattr(model, "hf_quantizer"), f"a model like {args.model}")
         return model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -536,7 +537,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on wo
             self.weights = [weight for weight in model.parameters() if weight.requires_grad]
             for layer in model.modules():
                 if type(layer) is lora.Linear and not layer.lora_variant:
-                    layer.forward = partial(lora_forward, layer)
+                    layer.forward = partial(lora_forward, layer)  # type: ignore
 
         def accumulate(self, batch: list[Pair]) -> list[list[Pair]]:
             return [[pair] for pair in batch]
@@ -582,7 +583,7 @@ if ALONE:  # Fallbacks. They read, load and write, and refuse what the add-on wo
             if not self.function:
                 options = {"trust_remote_code": False, "truncation_side": "left"}
                 self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(name, **options)
-                load = partial(hf.AutoModelForSequenceClassification.from_pretrained, trust_remote_code=False)
+                load: Any = partial(hf.AutoModelForSequenceClassification.from_pretrained, trust_remote_code=False)
                 self.model, info = load(name, device_map="auto", output_loading_info=True)
                 refuse(info["missing_keys"] or self.model.config.num_labels > 2, f"{name}, being no reward model,")
 

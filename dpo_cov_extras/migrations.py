@@ -21,7 +21,7 @@ def read_record(saved: dict[str, Any], args: TrainerFlags, folder: Path) -> dict
     version = saved.get("format_version")
     require(version is not None, f"cannot resume {folder}: a script that runs without the add-on keeps no checkpoint")
     require(version in (1, 2, FORMAT_VERSION), f"cannot resume {folder}: its format_version is {version}")
-    if version < 3 and saved["dtype"] == "auto" and pick_device("auto")[1] == torch.float16:
+    if version in (1, 2) and saved["dtype"] == "auto" and pick_device("auto")[1] == torch.float16:
         saved["dtype"] = "fp32" if version == 1 else "fp16"  # which is what auto then was on a GPU without bf16
     if args.dtype == "auto":
         args.dtype = saved["dtype"]

@@ -25,7 +25,7 @@ def definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, s
             case ast.FunctionDef():
                 yield (
                     prefix + node.name,
-                    slice(min(n.lineno for n in [node, *node.decorator_list]) - 1, node.end_lineno),
+                    slice(min([node.lineno, *(d.lineno for d in node.decorator_list)]) - 1, node.end_lineno),
                 )
             case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
                 last = after if prefix and isinstance(after, ast.Expr) else node  # a flag's help goes with it
