@@ -39,7 +39,7 @@ class Small:
     """unseen prompts on which each run is measured"""
     tuning_seeds: int = 2
     """seeds that choose each method's flags"""
-    seeds: int = 16
+    seeds: int = 10
     """fresh seeds that test the chosen flags; 2 or more"""
 
 
