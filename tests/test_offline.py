@@ -124,6 +124,9 @@ def test_the_model_card_says_what_was_trained_and_its_code_loads_it(llama, data,
     card = (tmp_path / "model/README.md").read_text()
     assert "| omega | 0.25 |" in card and "| data | pairs.jsonl |" in card and "2510.05526" in card
     assert f"accuracy {last['eval/rewards/accuracies']:.3f} on 2 pairs" in card
+    run(llama, data, tmp_path / "off", lam=1, eta=0, omega=0, epochs=1)
+    plain = (tmp_path / "off/model/README.md").read_text()
+    assert "- dpo-cov" in card and "- dpo-cov" not in plain and "were off" in plain and "were off" not in card
     assert "More Information" not in card and str(tmp_path.parent) not in card
     monkeypatch.chdir(tmp_path.parent)
     names = {}

@@ -16,11 +16,12 @@ def write(folder: Path, flags: dict[str, Any], log: list[dict[str, float]], poli
     from huggingface_hub import ModelCardData
 
     is_adapter, base = (folder / "adapter_config.json").exists(), policy.source.base
+    has_terms = flags["lam"] < 1 or flags["eta"] > 0 or flags["omega"] > 0
     header = ModelCardData(
         base_model=None if Path(base).exists() else base,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["dpo", "dpo-cov"],
+        tags=["dpo", "dpo-cov"] if has_terms else ["dpo"],
     )
     rows = {"start and reference": shown(flags["model"]), "data": shown(flags["dataset"])}
     rows["script"] = f"{flags['script']}, SHA-256 {flags['script_sha256']}"
@@ -39,6 +40,7 @@ def write(folder: Path, flags: dict[str, Any], log: list[dict[str, float]], poli
 
 DPO-COV is DPO with three extra terms: `lam` against corrupted labels, `eta` against overoptimization and `omega`
 against verbosity. See Chen, Li, Yu and Huang, [arXiv 2510.05526](https://arxiv.org/abs/2510.05526).
+{"" if has_terms else "All three were off in this run, so its loss is plain DPO's or the one that the table names."}
 
 | Setting | Value |
 |---|---|
