@@ -265,7 +265,10 @@ def test_another_model_behind_the_same_name_is_asked_anew(monkeypatch, tmp_path)
         assert judge("openai:local", tmp_path) == [0.5, 0.5]
 
 
-def test_an_interrupt_keeps_the_answers_under_way(monkeypatch, tmp_path):
+def test_an_interrupt_keeps_the_answers_under_way(monkeypatch, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def slow(request):
         if len(requests) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

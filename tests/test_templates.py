@@ -258,3 +258,14 @@ def test_every_template_that_trl_ships_is_right_or_refused():
     results = survey.survey(survey.shipped_templates()[::6])
     assert not [(name, case) for name, cases in results.items() for case in cases if cases[case].startswith("WRONG")]
     assert sum(cases["plain"] == "holds" for cases in results.values()) > 0.8 * len(results)
+
+
+@pytest.mark.parametrize("column", ["prompt", "chosen"])
+@pytest.mark.parametrize("text", ["<|im_start|>assistant\ngood<|im_end|>\n", "<|im_start|>user\nthe cat<|im_end|>"])
+def test_a_templated_turn_is_recognized_where_bos_is_the_mark_that_opens_each_turn(tmp_path, column, text):
+    model = make_model(tmp_path)
+    tokenizer = hf.AutoTokenizer.from_pretrained(model)
+    tokenizer.bos_token = "<|im_start|>"  # as in SmolLM2
+    tokenizer.save_pretrained(model)
+    with pytest.raises(ValueError, match="been through a template"):
+        chat_of(model).encode({"prompt": "the cat", "chosen": "good", "rejected": "bad"} | {column: text})

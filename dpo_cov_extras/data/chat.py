@@ -49,7 +49,9 @@ class Chat(Template):
 
     def is_templated(self, text: str) -> bool:
         """Whether a message is framed as this template frames text, or begins with any template's header."""
-        text = text.strip().removeprefix(self.tokenizer.bos_token or "").lstrip()
+        text, bos = text.strip(), self.tokenizer.bos_token or ""
+        if self.opening.count(bos) < 2:  # in some templates, BOS is also the mark that opens each turn
+            text = text.removeprefix(bos).lstrip()
         if not self.tokenizer.chat_template:  # nothing wraps it, but its control tokens would be spelled out
             return bool(HEADER.match(text) and self.control.search(text))
         head, _, tail = map(str.strip, self.opening.partition(QUESTION["content"]))
