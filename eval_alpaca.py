@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "transformers>=5.27", "tyro>=1.0"]
+# dependencies = ["torch>=2.11", "transformers>=5.27", "tyro>=1.0.6"]
 # ///
 """AlpacaEval 2.0 win rates, raw and length-controlled, with intervals: generate, judge, score.
 

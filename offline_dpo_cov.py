@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "transformers>=5.27", "peft>=0.22", "datasets>=4.0", "tyro>=1.0"]
+# dependencies = ["torch>=2.11", "transformers>=5.27", "peft>=0.22", "datasets>=4.0", "tyro>=1.0.6"]
 # ///
 """Offline DPO-COV: DPO with three extra terms, against Corrupted labels, Overoptimization and Verbosity.
 

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["matplotlib>=3.9", "numpy>=2.0", "tyro>=1.0"]
+# dependencies = ["matplotlib>=3.9", "numpy>=2.0", "tyro>=1.0.6"]
 # ///
 """Zeroth-order policy gradient (ZPG) from human feedback, on a stochastic gridworld.
 
