@@ -196,7 +196,7 @@ def make_policy(args: Args, pairs: list[Pair] | None = None) -> tuple[Policy, Ad
     if args.lora_rank and not isinstance(model, peft.PeftModel):  # an adapter goes on training
         lora = peft.LoraConfig("CAUSAL_LM", r=args.lora_rank, lora_alpha=args.lora_rank, target_modules="all-linear")
         model = peft.get_peft_model(model, lora)
-    policy = Policy(model.eval(), args, pairs)  # no dropout, which would blur the log-ratios; `pairs` size memory
+    policy = Policy(model.eval(), args, pairs)  # dropout would blur the log-ratios; memory is sized for `pairs`
     return policy, AdamW(policy.weights, weight_decay=0, fused=True)
 
 
